@@ -1,0 +1,85 @@
+//! `copy`: picks files out of trees. Only those whose RPATH changes are read.
+
+use super::{Assembler, called};
+use crate::model::plan::CopyRule;
+use crate::model::{Bytes, Entry, Item, Map, Selection, Tree};
+use crate::workspace::elf;
+use anyhow::{Result, bail};
+
+impl Assembler<'_> {
+    pub fn copy(&self, rules: &[CopyRule]) -> Result<Tree> {
+        let mut origins: Map<Bytes, (String, bool)> = Map::default();
+        let mut entries = Vec::new();
+        for rule in rules {
+            let mut picked = Vec::new();
+            for (entry, origin) in self.pick(rule)? {
+                let is_folder = matches!(entry.item, Item::Folder);
+                match origins.insert(entry.path.clone(), (origin.clone(), is_folder)) {
+                    Some((first, was_folder)) if first != origin && !(is_folder && was_folder) => {
+                        bail!(
+                            "{} would come from both {first} and {origin}; exclude one with `!`, or `rename` it",
+                            entry.path
+                        )
+                    }
+                    _ => picked.push(entry),
+                }
+            }
+            entries.extend(match &rule.rpath {
+                Some(rpath) => self.with_rpath(picked, rpath)?,
+                None => picked,
+            });
+        }
+        // Of two rules that pick the same file, the later one counts.
+        entries.reverse();
+        let tree = Tree::new(entries);
+        match tree.unsound_path() {
+            Some(path) => bail!("{path} would lie inside a file or a link that is copied too"),
+            None => Ok(tree),
+        }
+    }
+
+    /// Each entry at its new path, with words for where it is from.
+    fn pick(&self, rule: &CopyRule) -> Result<Vec<(Entry, String)>> {
+        let source = rule.from.as_ref().expect("the kind fills in `from`");
+        let (tree, selection, whose) = (self.tree(source)?, Selection::new(&rule.files)?, called(source));
+        let picked = selection.pick(&tree, &whose)?;
+        let mut entries = Vec::with_capacity(picked.len());
+        for (pattern, entry) in &picked {
+            let within = match (&rule.rename, Bytes::inside(&picked[0].1.path, &entry.path)) {
+                (None, _) => pattern.tail(&entry.path).into(),
+                (Some(name), Some(rest)) => Bytes::join(name.as_bytes(), rest),
+                (Some(_), None) => {
+                    bail!("`rename` needs one match, but both {} and {} match in {whose}", picked[0].1.path, entry.path)
+                }
+            };
+            let (path, origin) = (Bytes::join(rule.to.as_bytes(), &within), format!("{} in {whose}", entry.path));
+            match entry.item {
+                Item::Link(_) if rule.follow => entries.extend(
+                    self.followed(source, &entry.path, &path, 0)?.into_iter().map(|entry| (entry, origin.clone())),
+                ),
+                _ => entries.push((Entry { path, item: entry.item.clone() }, origin)),
+            }
+        }
+        Ok(entries)
+    }
+
+    fn with_rpath(&self, entries: Vec<Entry>, rpath: &str) -> Result<Vec<Entry>> {
+        let reader = self.store.reader();
+        let (mut binaries, mut others) = (Vec::new(), Vec::new());
+        for entry in entries {
+            let is_binary = matches!(&entry.item, Item::File(file) if reader.starts_with(file, elf::MAGIC)?);
+            (if is_binary { &mut binaries } else { &mut others }).push(entry);
+        }
+        let paths: Vec<Bytes> = binaries.iter().map(|entry| entry.path.clone()).collect();
+        let reworked = self.rework(binaries, |folder| {
+            for path in paths.iter().map(|path| path.under(folder)) {
+                let linkage = elf::linkage_of(&path).unwrap_or_default();
+                if !linkage.needed.is_empty() && linkage.search_paths.join(":") != rpath {
+                    (self.set_rpath)(&path, rpath)?;
+                }
+            }
+            Ok(())
+        })?;
+        Ok(others.into_iter().chain(reworked.into_entries()).collect())
+    }
+}

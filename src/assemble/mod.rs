@@ -1,0 +1,56 @@
+//! Makes results out of stored trees, touching only the files that it changes.
+
+mod copy;
+mod links;
+mod patch;
+mod wheel;
+mod wheel_tag;
+
+use crate::exec::{Command, Runner};
+use crate::model::plan::Source;
+use crate::model::{Entry, Tree};
+use crate::store::Store;
+use crate::workspace::{Inspect, Workspace};
+use anyhow::Result;
+use std::path::Path;
+use std::sync::Arc;
+
+pub struct Assembler<'a> {
+    pub workspace: &'a Workspace,
+    pub store: &'a Store,
+    pub runner: &'a Runner<'a>,
+    /// An empty folder.
+    pub scratch: &'a Path,
+    /// The node's `source`.
+    pub source: Option<&'a Source>,
+    /// The stored tree of a folder or of a node that this one depends on; `None` for any other.
+    pub tree_of: &'a (dyn Fn(&Source) -> Result<Option<Arc<Tree>>> + Sync),
+    /// Sets a file's RUNPATH, as a traced step of the node.
+    pub set_rpath: &'a (dyn Fn(&Path, &str) -> Result<()> + Sync),
+}
+
+impl Assembler<'_> {
+    fn tree(&self, source: &Source) -> Result<Arc<Tree>> {
+        (self.tree_of)(source)?.ok_or_else(|| anyhow::anyhow!("it does not depend on {}", called(source)))
+    }
+
+    /// Writes `entries` to a folder, lets `change` work there, and returns what the folder holds then.
+    fn rework(&self, entries: Vec<Entry>, change: impl FnOnce(&Path) -> Result<()>) -> Result<Tree> {
+        let folder = self.scratch.join("files");
+        self.workspace.unpack(&Tree::new(entries), &folder, &self.store.reader())?;
+        change(&folder)?;
+        let writer = self.store.writer(None)?;
+        let tree = self.workspace.read_folder(&folder, &writer, Inspect { made_here: true, secrets: &[] })?;
+        writer.finish()?;
+        crate::disk::remove(&folder).map(|()| tree)
+    }
+
+    fn git(folder: &Path) -> Result<Command> {
+        crate::fetch::Fetcher::plain_git(folder)
+    }
+}
+
+fn called(source: &Source) -> String {
+    let (Source::Node(name) | Source::Folder(name) | Source::WholeFolder(name)) = source;
+    format!("`{name}`")
+}

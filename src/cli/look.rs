@@ -1,0 +1,242 @@
+//! The commands that answer a question and build nothing.
+
+use super::arguments::{Build, Common, Format, GraphFormat, Shared};
+use super::build::{LAST_BUILD, write_json};
+use super::session::Session;
+use super::{answer, answer_json, table};
+use crate::disk;
+use crate::engine::{Forecast, Options, Prospect};
+use crate::model::{Graph, Listener, Misuse, NodeId, secrets};
+use crate::pipeline::Pipeline;
+use crate::ui::{self, LastBuild, Report, counted, time};
+use crate::workspace::Workspace;
+use anyhow::{Result, bail};
+use camino::{Utf8Path, Utf8PathBuf};
+use serde_json::{Value, json};
+use std::time::Duration;
+
+pub(super) fn check(common: &Common, format: Format) -> Result<()> {
+    let session = Session::inspect(common, Pipeline::read(common.request()?)?)?;
+    session.conclude(session.engine(Options::default())?.check_inputs(&session.pipeline))?;
+    let (nodes, params) = (session.pipeline.graph.nodes.len(), session.pipeline.params().len());
+    if format.json {
+        return answer_json(&json!({"nodes": nodes, "params": params}));
+    }
+    answer(&format!(
+        "{} is fine: {}, {}\n",
+        session.pipeline.request.file_name,
+        counted(nodes, "node"),
+        counted(params, "param")
+    ))
+}
+
+/// A word for a node's state, and why it is in it.
+fn state(forecast: &Forecast, graph: &Graph) -> (&'static str, String) {
+    match &forecast.prospect {
+        Prospect::Cached => ("cached", String::new()),
+        Prospect::Runs(reason) => ("run", reason.clone()),
+        Prospect::Unknown(other) => {
+            ("maybe", format!("it depends on `{}`, whose result is not known yet", graph[*other].name))
+        }
+    }
+}
+
+fn forecast_json(forecast: &Forecast, graph: &Graph) -> Value {
+    let ((state, reason), text) =
+        (state(forecast, graph), |digest: Option<crate::model::Digest>| digest.map(|digest| digest.to_string()));
+    json!({"state": state, "reason": reason, "key": text(forecast.key), "result": text(forecast.result), "expected_seconds": forecast.expected.map(|time| time.as_secs_f64())})
+}
+
+pub(super) fn dry_run(session: &Session, options: Options, targets: &[NodeId], arguments: &Build) -> Result<()> {
+    let graph = &session.pipeline.graph;
+    let forecasts = session.conclude(session.engine(options)?.forecast(&session.pipeline, targets))?;
+    if arguments.json || arguments.report.is_some() {
+        let described = |forecast: &Forecast| {
+            let mut node = forecast_json(forecast, graph);
+            (node["status"], node["seconds"]) =
+                (if matches!(forecast.prospect, Prospect::Cached) { "cached" } else { "skipped" }.into(), 0.into());
+            (graph[forecast.id].name.clone(), node)
+        };
+        let nodes = json!({"nodes": forecasts.iter().map(described).collect::<serde_json::Map<_, _>>()});
+        arguments.report.iter().try_for_each(|path| write_json(path, &nodes))?;
+        if arguments.json {
+            return answer_json(&nodes);
+        }
+    }
+    let mut text = String::new();
+    let (mut sure, mut unsure, mut expected) = (0, 0, Duration::ZERO);
+    for forecast in forecasts.iter().filter(|forecast| !matches!(forecast.prospect, Prospect::Cached)) {
+        let (word, reason) = state(forecast, graph);
+        let last_time = forecast.expected.map_or(String::new(), |expected| format!(" (last took {})", time(expected)));
+        text += &format!("{word:<6} {}: {reason}{last_time}\n", graph[forecast.id].name);
+        *(if word == "run" { &mut sure } else { &mut unsure }) += 1;
+        expected += forecast.expected.unwrap_or_default();
+    }
+    let work = if expected.is_zero() {
+        String::new()
+    } else {
+        format!("; up to {} of work, by their last runs", time(expected))
+    };
+    answer(&format!("{text}{sure} would run, {unsure} may, {} cached{work}\n", forecasts.len() - sure - unsure))
+}
+
+pub(super) fn list(common: &Common, format: Format) -> Result<()> {
+    let session = Session::inspect(common, Pipeline::read(common.request()?)?)?;
+    let (graph, params) = (&session.pipeline.graph, session.pipeline.params());
+    let mut forecasts =
+        session.conclude(session.engine(Options::default())?.forecast(&session.pipeline, &graph.order))?;
+    forecasts.sort_by_key(|forecast| forecast.id);
+    let default: crate::model::Set<&NodeId> = graph.default.iter().collect();
+    let off = graph.groups.iter().filter(|(_, members)| members.is_empty()).map(|(name, _)| name);
+    if format.json {
+        let described = |forecast: &Forecast| {
+            let (node, mut json) = (&graph[forecast.id], forecast_json(forecast, graph));
+            (json["kind"], json["default"], json["description"]) =
+                (node.kind.clone().into(), default.contains(&forecast.id).into(), node.settings().description.into());
+            (node.name.clone(), json)
+        };
+        let params: Vec<_> = params
+            .iter()
+            .map(|param| crate::pipeline::ParamInfo { value: secrets::mask(&param.value), ..param.clone() })
+            .collect();
+        return answer_json(
+            &json!({"nodes": forecasts.iter().map(described).collect::<serde_json::Map<_, _>>(), "off": off.collect::<Vec<_>>(), "params": params}),
+        );
+    }
+    let mut rows = vec![["NODE", "KIND", "STATE", "ABOUT"].map(str::to_owned).to_vec()];
+    for forecast in &forecasts {
+        let (node, state) =
+            (&graph[forecast.id], if matches!(forecast.prospect, Prospect::Cached) { "cached" } else { "to build" });
+        let name = format!("{}{}", node.name, if default.contains(&forecast.id) { " (default)" } else { "" });
+        rows.push(vec![
+            name,
+            node.kind.clone(),
+            state.to_owned(),
+            node.settings().description.lines().next().unwrap_or_default().to_owned(),
+        ]);
+    }
+    rows.extend(off.map(|name| vec![name.clone(), String::new(), "off".to_owned()]));
+    let mut param_rows = vec![["PARAM", "VALUE", "ABOUT"].map(str::to_owned).to_vec()];
+    for param in params {
+        let choices = (!param.choices.is_empty()).then(|| format!("[{}]", param.choices.join(", ")));
+        let about: Vec<String> = [param.help.clone()]
+            .into_iter()
+            .filter(|help| !help.is_empty())
+            .chain(choices)
+            .chain(param.env.iter().map(|name| format!("(${name})")))
+            .collect();
+        param_rows.push(vec![param.name.clone(), secrets::mask(&param.value), about.join(" ")]);
+    }
+    answer(&(table(&rows) + &if params.is_empty() { String::new() } else { format!("\n{}", table(&param_rows)) }))
+}
+
+pub(super) fn graph(common: &Common, names: &[String], format: GraphFormat) -> Result<()> {
+    let pipeline = Pipeline::load(common.request()?)?;
+    let graph = &pipeline.graph;
+    let nodes = if names.is_empty() { graph.order.clone() } else { graph.needed_for(&pipeline.select(names)?) };
+    match format {
+        GraphFormat::Dot => answer(&ui::graph::dot(graph, &nodes)),
+        GraphFormat::Mermaid => answer(&ui::graph::mermaid(graph, &nodes)),
+        GraphFormat::Json => answer_json(&ui::graph::json(graph, &nodes)),
+    }
+}
+
+pub(super) fn explain(common: &Common, name: &str, format: Format, _shared: &Shared) -> Result<()> {
+    let session = Session::inspect(common, Pipeline::load(common.request()?)?)?;
+    let (id, graph) = (session.pipeline.select_one(name)?, &session.pipeline.graph);
+    let (forecast, explanation) =
+        session.conclude(session.engine(Options::default())?.explain(&session.pipeline, id))?;
+    let explanation = explanation.unwrap_or_default();
+    let host = explanation.host_facts.map(|(_, lines)| lines).unwrap_or_default();
+    if format.json {
+        let mut json = forecast_json(&forecast, graph);
+        (json["key"], json["differences"]) =
+            (explanation.key.map(|key| key.to_string()).into(), explanation.differences.into());
+        (json["parts"], json["used"], json["host"]) =
+            (json!(explanation.parts), json!(explanation.project_facts), json!(host));
+        return answer_json(&json);
+    }
+    let mut text = match state(&forecast, graph) {
+        ("cached", _) => format!("{name} is cached\n"),
+        ("run", reason) => format!("{name} would run: {reason}\n"),
+        (_, reason) => format!("{name} may run: {reason}\n"),
+    };
+    text.extend(
+        explanation
+            .key
+            .map(|key| format!("key     {key}\n"))
+            .into_iter()
+            .chain(forecast.result.map(|result| format!("result  {result}\n"))),
+    );
+    if !explanation.differences.is_empty() {
+        text += &format!(
+            "\nAgainst the nearest cached run:\n{}",
+            explanation.differences.iter().map(|line| format!("  {line}\n")).collect::<String>()
+        );
+    }
+    for (title, lines) in [
+        ("Its key is made of", &explanation.parts),
+        ("Its last run used, in the project", &explanation.project_facts),
+        ("Its last run used, of the machine", &*host),
+    ] {
+        text.extend((!lines.is_empty()).then(|| format!("\n{title}:\n")));
+        text.extend(lines.iter().map(|(label, value)| {
+            format!(
+                "  {label}{}{}\n",
+                if value.is_empty() { "" } else { ": " },
+                value.trim_end().replace('\n', "\n      ")
+            )
+        }));
+    }
+    answer(&text)
+}
+
+pub(super) fn log(common: &Common, name: &str) -> Result<()> {
+    let pipeline = Pipeline::load(common.request()?)?;
+    let name = &pipeline.graph[pipeline.select_one(name)?].name;
+    match std::fs::File::open(Workspace::log_file(pipeline.project(), name)) {
+        Ok(mut log) => drop(std::io::copy(&mut log, &mut std::io::stdout())?),
+        Err(_) => common
+            .console(&pipeline.request)
+            .note(Some(name), "there is no log: it has not run in this checkout, or it printed nothing"),
+    }
+    Ok(())
+}
+
+pub(super) fn report(common: &Common, output: Option<Utf8PathBuf>, trace: Option<Utf8PathBuf>) -> Result<()> {
+    let mut request = common.request()?;
+    let Some(build) = disk::read_sealed::<LastBuild>(&Workspace::state_file(&request.project, LAST_BUILD)) else {
+        bail!(Misuse("nothing has been built in this checkout yet; run `kiln build` first".to_owned()))
+    };
+    request.defines.splice(..0, build.defines.iter().cloned());
+    let session = Session::inspect(common, Pipeline::load(request)?)?;
+    let (pipeline, engine) = (&session.pipeline, session.engine(Options::default())?);
+    let nodes: Vec<_> = pipeline
+        .graph
+        .needed_for(&pipeline.select(&build.targets)?)
+        .into_iter()
+        .map(|id| (id, engine.kept(&pipeline.graph[id].name)))
+        .collect();
+    let path = output.map_or_else(|| session.workspace.own("report.html"), Into::into);
+    let page = ui::html(pipeline.project(), &pipeline.graph, &nodes, &build);
+    disk::with_parents(&path, || fs_err::write(&path, &page))?;
+    trace.iter().try_for_each(|trace| write_json(trace, &ui::perfetto(&build)))?;
+    answer(&format!("{}\n", Workspace::shown(&path)))
+}
+
+pub(super) fn compare(first: &Utf8Path, second: &Utf8Path, format: Format) -> Result<()> {
+    let read = |path: &Utf8Path| {
+        let bytes = fs_err::read(path).map_err(|error| Misuse(error.to_string()))?;
+        serde_json::from_slice::<Report>(crate::model::without_bom(&bytes))
+            .map_err(|error| Misuse(format!("{path} is not a report from `kiln build --report`: {error}")))
+    };
+    let differences = ui::compare(&read(first)?, &read(second)?);
+    if format.json {
+        return answer_json(&differences);
+    }
+    let text: String = differences
+        .iter()
+        .map(|(node, lines)| format!("{node}\n{}", lines.iter().map(|line| format!("  {line}\n")).collect::<String>()))
+        .collect();
+    answer(if text.is_empty() { "every node has the same key, record and result in both\n" } else { &text })
+}

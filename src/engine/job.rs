@@ -1,0 +1,310 @@
+//! One node that has to run: its attempts, the checks after them, and its record.
+
+use super::NodeSummary;
+use super::describe::{Pins, Scans};
+use super::pass::Pass;
+use super::present::Lost;
+use crate::exec::cancel::Interrupted;
+use crate::exec::{Grant, Log, Runner};
+use crate::linux;
+use crate::model::plan::{Action, Plan, Settings};
+use crate::model::{
+    Bytes, Description, Digest, Event, Fact, Failure, Misuse, Node, NodeId, Record, Status, Tie, Tree, secrets,
+};
+use crate::store::Damaged;
+use crate::workspace::{Condition, HoldsSecret, Workspace};
+use anyhow::{Result, anyhow};
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+pub(super) struct Finish<'a> {
+    pub summary: NodeSummary,
+    pub trouble: Option<(anyhow::Error, Failure)>,
+    /// Held until the scheduler knows what the node has made ready, so that its slot is not lent meanwhile.
+    pub grant: Grant<'a>,
+}
+
+pub(super) struct Job<'a> {
+    pub pass: &'a Pass<'a>,
+    pub id: NodeId,
+    pub node: &'a Node,
+    pub plan: Plan,
+    pub settings: Settings,
+    pub log: &'a Log<'a>,
+    pub grant: &'a Grant<'a>,
+    pub scans: Scans,
+    pub pins: Mutex<Pins>,
+    /// The results that are in `out/` for it.
+    pub visible: Vec<NodeId>,
+    reason: &'a Reason,
+}
+
+/// Why a node runs. It is announced once, as soon as it is known whether the run is incremental.
+pub(super) struct Reason {
+    why: String,
+    remaining: Duration,
+    announced: OnceLock<String>,
+}
+
+/// One try at a job.
+pub(super) struct Attempt<'a> {
+    pub job: &'a Job<'a>,
+    pub runner: Runner<'a>,
+    pub findings: Mutex<Findings>,
+}
+
+/// What an attempt learned that goes into its record.
+#[derive(Default)]
+pub(super) struct Findings {
+    pub facts: Vec<Fact>,
+    pub uncacheable: Option<String>,
+    pub untraced: bool,
+    pub incremental: bool,
+    /// A file that holds the project's path where a search of the result cannot see it.
+    pub tie: Option<Bytes>,
+    pub refusals: Vec<String>,
+    /// Source folders that had changed again by the time that they were read.
+    pub reread: Vec<(String, Digest)>,
+}
+
+impl Reason {
+    pub(super) fn unspoken() -> Reason {
+        Reason { why: String::new(), remaining: Duration::ZERO, announced: String::new().into() }
+    }
+}
+
+pub(super) fn run<'a>(
+    pass: &'a Pass<'a>,
+    id: NodeId,
+    (why, remaining): (String, Duration),
+    grant: Grant<'a>,
+) -> Finish<'a> {
+    let (engine, name, began) = (pass.engine, &pass.graph[id].name, Instant::now());
+    let log = Log::begin(name, Workspace::log_file(engine.workspace.project(), name), engine.listener);
+    let reason = Reason { why, remaining, announced: OnceLock::new() };
+    let mut summary = NodeSummary::new(id, Status::Ran);
+    let outcome = Job::new(pass, id, &log, &grant, &reason).and_then(|job| job.complete(&mut summary));
+    if pass.graph[id].always_runs {
+        engine.forget_answers();
+    }
+    (summary.began, summary.took) = (began - engine.started, began.elapsed());
+    if summary.status == Status::Ran {
+        summary.reason = reason.announced.into_inner().unwrap_or(reason.why);
+    }
+    let trouble = outcome.err().map(|error| {
+        // An earlier result that is still there is known to be out of date.
+        let is_outdated =
+            engine.workspace.last_placed(name).is_some() && !error.is::<Interrupted>() && !error.is::<Lost>();
+        let output = if error.is::<HoldsSecret>() || is_outdated {
+            engine.workspace.remove(name).map(|()| None)
+        } else {
+            engine.workspace.set_aside(name)
+        };
+        (error, Failure { message: String::new(), log: log.path().map(Into::into), output: output.ok().flatten() })
+    });
+    match (&trouble, summary.status) {
+        (None, Status::Ran) => engine.listener.hear(Event::Ran { node: name, took: summary.took }),
+        (None, _) => engine.listener.hear(Event::Withdrawn { node: name }),
+        _ => {}
+    }
+    Finish { summary, trouble, grant }
+}
+
+impl<'a> Job<'a> {
+    /// Looks at the inputs anew, since hours may have passed since the pass began, and puts the deps in `out/`.
+    pub(super) fn new(
+        pass: &'a Pass<'a>,
+        id: NodeId,
+        log: &'a Log<'a>,
+        grant: &'a Grant<'a>,
+        reason: &'a Reason,
+    ) -> Result<Job<'a>> {
+        let node = pass.node(id);
+        let (plan, settings) = (node.plan(), node.settings());
+        let works_on_trees = matches!(
+            plan.action,
+            Action::Import
+                | Action::Patch(_)
+                | Action::Copy(_)
+                | Action::Write(_)
+                | Action::Wheel(_)
+                | Action::Alias(_)
+        );
+        let visible = if works_on_trees { Vec::new() } else { pass.visible_to(id) };
+        visible.iter().try_for_each(|&dep| pass.ensure(dep))?;
+        let (scans, pins) = (Scans::take(pass.engine.workspace, node)?, Mutex::new(pass.pins(id)?));
+        Ok(Job { pass, id, node, plan, settings, log, grant, scans, pins, visible, reason })
+    }
+
+    /// Tells the user that the node runs, and why. `how` says what becomes of its work folder.
+    pub(super) fn announce(&self, how: Option<&str>) {
+        let Reason { why, remaining, announced } = self.reason;
+        announced.get_or_init(|| {
+            let reason = secrets::mask(&how.map_or_else(|| why.clone(), |how| format!("{why}; {how}")));
+            let expected =
+                self.pass.engine.last.get(&self.node.name).map(|last| Duration::from_millis(last.record.millis));
+            self.pass.engine.listener.hear(Event::Started {
+                node: &self.node.name,
+                reason: &reason,
+                expected,
+                remaining: *remaining,
+            });
+            reason
+        });
+    }
+
+    pub(super) fn attempt(&self) -> Attempt<'_> {
+        Attempt {
+            job: self,
+            runner: Runner::new(self.log, Some(self.grant), self.settings.timeout),
+            findings: Mutex::default(),
+        }
+    }
+
+    pub(super) fn describe(&self) -> Description<'a> {
+        self.pass.describe(self.id, &self.scans, &self.pins.lock().unwrap())
+    }
+
+    fn complete(&self, summary: &mut NodeSummary) -> Result<()> {
+        let (pass, covered) = (self.pass, self.pass.covered_by(self.id));
+        let mut retries = self.settings.retries;
+        let first_key =
+            pass.scans(self.id).map(|scans| pass.describe(self.id, scans, &self.pins.lock().unwrap()).key())?;
+        loop {
+            let (attempt, began, kills_before) = (self.attempt(), Instant::now(), linux::out_of_memory_kills());
+            let outcome = attempt.resolve_pins().and_then(|()| {
+                // With fresh inputs or a new pin, it may be a hit after all.
+                let description = self.describe();
+                let is_pinned = self.pins.lock().unwrap().iter().all(|(_, pin)| pin.is_some());
+                if is_pinned && description.key() != first_key && pass.take_hit(self.id, &description)? {
+                    summary.status = Status::Cached;
+                    return Ok(());
+                }
+                let (result, tree) = pass.healing(&covered, || attempt.produce())?;
+                summary.peak_memory = attempt.runner.peak_memory();
+                attempt.record(result, &tree, &covered, began.elapsed())
+            });
+            let Err(error) = outcome else { return Ok(()) };
+            if error.is::<Interrupted>()
+                || error.is::<Lost>()
+                || error.is::<Damaged>()
+                || error.is::<Misuse>()
+                || error.is::<HoldsSecret>()
+            {
+                return Err(error);
+            }
+            self.announce(None);
+            let was_out_of_memory = attempt.runner.lost_a_process() && linux::out_of_memory_kills() > kills_before;
+            let next = if was_out_of_memory && self.grant.limit() > 1 {
+                self.grant.set_limit(self.grant.limit() / 2);
+                format!(
+                    "it was killed for lack of memory; trying again with at most {} at a time",
+                    jobs(self.grant.limit())
+                )
+            } else if retries > 0 {
+                retries -= 1;
+                format!("{error:#}; trying again ({} of {})", self.settings.retries - retries, self.settings.retries)
+            } else {
+                let memory = was_out_of_memory
+                    .then(|| "\nit was killed for lack of memory, even with one job at a time".to_owned());
+                let refusals = attempt
+                    .findings
+                    .into_inner()
+                    .unwrap()
+                    .refusals
+                    .into_iter()
+                    .map(|refusal| format!("\nkiln refused {refusal}"));
+                return Err(anyhow!("{error:#}{}", memory.into_iter().chain(refusals).collect::<String>()));
+            };
+            self.log.say(&format!("kiln: {next}"))?;
+            self.log.note(&next);
+        }
+    }
+}
+
+fn jobs(count: usize) -> String {
+    if count == 1 { "1 job".to_owned() } else { format!("{count} jobs") }
+}
+
+impl Attempt<'_> {
+    pub(super) fn spoil(&self, why: String) {
+        self.findings.lock().unwrap().uncacheable.get_or_insert(why);
+    }
+
+    /// Spoils the result if an input or a dependency was written to while the commands ran.
+    pub(super) fn check_undisturbed(&self) -> Result<()> {
+        let Job { pass, node, scans, visible, .. } = self.job;
+        let workspace = pass.engine.workspace;
+        if let Some(before) = &scans.inputs {
+            let disturbed =
+                workspace.scan_inputs(&node.inputs).map_or(Some("an input".into()), |now| now.disturbed_since(before));
+            disturbed.inspect(|path| self.spoil(format!("{path} changed while it ran")));
+        }
+        for &dep in visible {
+            if workspace.condition(&pass.graph[dep].name, pass.wanted(dep))? != Condition::Untouched {
+                *pass.nodes[dep.index()].present.lock().unwrap() = None;
+                self.spoil(format!("out/{} changed while it ran", pass.graph[dep].name));
+            }
+        }
+        Ok(())
+    }
+
+    /// Stores the record, if the result may be cached, and settles the node.
+    fn record(&self, result: Digest, tree: &Tree, covered: &[NodeId], took: Duration) -> Result<()> {
+        let Job { pass, id, node, plan, .. } = self.job;
+        let engine = pass.engine;
+        let mut findings = std::mem::take(&mut *self.findings.lock().unwrap());
+        let mut description = self.job.describe().with_plan_of(node);
+        for (path, digest) in &mut description.folders {
+            *digest = findings.reread.iter().find(|(reread, _)| reread == path).map_or(*digest, |(_, digest)| *digest);
+        }
+        findings.facts.sort_unstable();
+        findings.facts.dedup();
+        if let Some([first, _]) = findings.facts.array_windows().find(|[first, second]| first.probe == second.probe) {
+            findings.uncacheable.get_or_insert(format!("{} changed while it ran", first.probe));
+        }
+        let (host_facts, project_facts): (Vec<Fact>, Vec<Fact>) =
+            findings.facts.into_iter().partition(|fact| fact.probe.is_about_host());
+
+        let is_covered = |name: &String| covered.iter().any(|&other| pass.graph[other].name == *name);
+        let mut carries: Vec<String> = match node.alias_of {
+            Some(target) => vec![pass.graph[target].name.clone()],
+            None => tree.results_pointed_into().into_iter().filter(is_covered).collect(),
+        };
+        carries.extend(plan.carries.iter().filter(|name| !carries.contains(name)).cloned().collect::<Vec<_>>());
+        let tying_file = findings.tie.or_else(|| engine.workspace.tying_path(tree).cloned());
+        let is_cached = findings.uncacheable.is_none() && !node.always_runs;
+        if let Some(file) = tying_file.as_ref().filter(|_| is_cached) {
+            self.job.log.note(&format!("{file} holds the project's path, so this result is a hit only at this path"));
+        }
+        let record = Record {
+            result,
+            host_facts: if is_cached { engine.put_facts(&host_facts)? } else { None },
+            project_facts: if is_cached { project_facts } else { Vec::new() },
+            untraced: findings.untraced,
+            local_only: findings.incremental,
+            carries,
+            tie: tying_file.map(|file| Tie { project: engine.workspace.project().to_string(), file }),
+            millis: took.as_millis() as u64,
+            peak_memory: self.runner.peak_memory(),
+        };
+        let key = description.key();
+        let uncached = findings.uncacheable.map(|why| secrets::mask(&why)).filter(|_| !node.always_runs);
+        if let Some(why) = uncached.as_ref().filter(|why| *why != super::steps::UNTRACEABLE) {
+            self.job.log.note(&format!("its result is not cached: {why}"));
+        }
+        if is_cached {
+            engine.store.add_record(key, &description, &record)?;
+        }
+        engine.remember(
+            &node.name,
+            key,
+            record.clone(),
+            uncached.or_else(|| node.always_runs.then(|| "it had `cache: false`".to_owned())),
+        )?;
+        pass.settle(*id, key, &record);
+        *pass.nodes[id.index()].present.lock().unwrap() = Some(None);
+        engine.ran.lock().unwrap().insert(*id, (key, record));
+        Ok(())
+    }
+}

@@ -1,0 +1,258 @@
+//! One pass over the graph: what is known so far of each node.
+
+use super::describe::Scans;
+use super::{Engine, NodeSummary};
+use crate::exec::Runner;
+use crate::expr::Reads;
+use crate::fetch::Fetcher;
+use crate::model::{
+    Bytes, Digest, Graph, Hasher, Item, Node, NodeId, Record, Role, Set, Status, Tree, secrets, without_bom,
+};
+use crate::pipeline::{Pipeline, Replanned};
+use crate::workspace::Layout;
+use anyhow::{Context, Result, bail};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
+
+const LARGEST_READ: u64 = 64 << 10;
+
+pub(super) struct Pass<'a> {
+    pub engine: &'a Engine<'a>,
+    pub pipeline: &'a Pipeline,
+    pub graph: &'a Graph,
+    pub(super) nodes: Vec<Known>,
+    pub(super) restored: AtomicUsize,
+    by_name: OnceLock<Vec<NodeId>>,
+    source_folders: OnceLock<Vec<Bytes>>,
+    /// Lists of facts as text. Most nodes share theirs.
+    pub(super) fact_lines: Mutex<crate::model::Map<Digest, std::sync::Arc<std::collections::BTreeMap<String, String>>>>,
+}
+
+#[derive(Default)]
+pub(super) struct Known {
+    /// The node with what it reads filled in.
+    replanned: OnceLock<Box<Node>>,
+    /// Its inputs as the pass began.
+    pub scans: OnceLock<Scans>,
+    outcome: OnceLock<Outcome>,
+    /// Set once the result is known to be in `out/`. The layout is filled in when a dependant asks.
+    pub present: Mutex<Option<Option<Box<Layout>>>>,
+}
+
+pub(super) struct Outcome {
+    pub key: Digest,
+    pub result: Digest,
+    /// What dependants' keys hold: the result, its exports, and the same of all that it carries.
+    pub view: Digest,
+    pub carries: Vec<NodeId>,
+    pub cost: Duration,
+}
+
+impl<'a> Pass<'a> {
+    pub(super) fn new(engine: &'a Engine<'a>, pipeline: &'a Pipeline) -> Pass<'a> {
+        let nodes = pipeline.graph.nodes.iter().map(|_| Known::default()).collect();
+        Pass {
+            engine,
+            pipeline,
+            graph: &pipeline.graph,
+            nodes,
+            restored: AtomicUsize::new(0),
+            by_name: OnceLock::new(),
+            source_folders: OnceLock::new(),
+            fact_lines: Mutex::default(),
+        }
+    }
+
+    pub(super) fn node(&self, id: NodeId) -> &Node {
+        self.nodes[id.index()].replanned.get().map_or(&self.graph[id], |node| node)
+    }
+
+    pub(super) fn find(&self, name: &str) -> Option<NodeId> {
+        let by_name = self.by_name.get_or_init(|| {
+            let mut ids: Vec<NodeId> = self.graph.ids().collect();
+            ids.sort_unstable_by_key(|&id| &self.graph[id].name);
+            ids
+        });
+        Some(by_name[by_name.binary_search_by_key(&name, |&id| &self.graph[id].name).ok()?])
+    }
+
+    /// The real paths of the user's source folders, which no node may write to.
+    pub(super) fn source_folders(&self) -> &[Bytes] {
+        self.source_folders.get_or_init(|| {
+            let folders: Set<_> = self.graph.nodes.iter().flat_map(|node| &node.folders).collect();
+            let paths = folders.into_iter().filter_map(|folder| self.engine.workspace.folder_path(folder).ok());
+            paths
+                .filter(|path| !path.starts_with(self.engine.workspace.project()))
+                .map(|path| path.as_path().into())
+                .collect()
+        })
+    }
+
+    pub(super) fn fetcher<'f>(&'f self, runner: &'f Runner, scratch: &'f std::path::Path) -> Fetcher<'f> {
+        let engine = self.engine;
+        Fetcher {
+            runner,
+            workspace: engine.workspace,
+            store: engine.store,
+            mirrors: &self.graph.mirrors,
+            offline: engine.options.offline,
+            scratch,
+        }
+    }
+
+    pub(super) fn has_outcome(&self, id: NodeId) -> bool {
+        self.nodes[id.index()].outcome.get().is_some()
+    }
+
+    pub(super) fn outcome(&self, id: NodeId) -> &Outcome {
+        self.nodes[id.index()].outcome.get().expect("a node is asked about only once it is settled")
+    }
+
+    pub(super) fn restored(&self) -> usize {
+        self.restored.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn settle(&self, id: NodeId, key: Digest, record: &Record) {
+        let carries: Vec<NodeId> = record
+            .carries
+            .iter()
+            .filter_map(|name| self.find(name))
+            .filter(|&carried| self.has_outcome(carried))
+            .collect();
+        let exports = self.node(id).exports_digest;
+        let mut view = record.result;
+        if exports.is_some() || !carries.is_empty() {
+            let mut hasher = Hasher::default();
+            hasher.digest(&record.result).digest(&exports.unwrap_or_default());
+            carries
+                .iter()
+                .for_each(|&carried| _ = hasher.field(&self.graph[carried].name).digest(&self.outcome(carried).view));
+            view = hasher.finish();
+        }
+        let _ = self.nodes[id.index()].outcome.set(Outcome {
+            key,
+            result: record.result,
+            view,
+            carries,
+            cost: Duration::from_millis(record.millis),
+        });
+    }
+
+    /// `starts` and all that they carry, each once, in the order listed.
+    pub(super) fn with_carried(&self, starts: impl IntoIterator<Item = NodeId>) -> Vec<NodeId> {
+        let mut seen = Set::default();
+        let mut all: Vec<NodeId> = starts.into_iter().filter(|id| seen.insert(*id)).collect();
+        let mut next = 0;
+        while let Some(&id) = all.get(next) {
+            all.extend(self.outcome(id).carries.iter().filter(|carried| seen.insert(**carried)));
+            next += 1;
+        }
+        all
+    }
+
+    /// The node that an alias ends at.
+    pub(super) fn unaliased(&self, id: NodeId) -> NodeId {
+        std::iter::successors(Some(id), |&id| self.graph[id].alias_of).last().unwrap_or(id)
+    }
+
+    /// The results that are in `out/` for a node's commands: its deps, and what they and its source carry.
+    pub(super) fn visible_to(&self, id: NodeId) -> Vec<NodeId> {
+        let edges = |role| self.node(id).edges.iter().filter(move |edge| edge.role == role).map(|edge| edge.to);
+        let of_trees = edges(Role::Tree).flat_map(|tree| self.outcome(self.unaliased(tree)).carries.iter().copied());
+        self.with_carried(edges(Role::Dep).chain(of_trees))
+    }
+
+    /// Every result that a node's key covers.
+    pub(super) fn covered_by(&self, id: NodeId) -> Vec<NodeId> {
+        self.with_carried(self.node(id).edges.iter().filter(|edge| edge.role != Role::Read).map(|edge| edge.to))
+    }
+
+    /// Gives a node that calls `read()` its real plan. Its dependencies must be settled.
+    pub(super) fn replan(&self, id: NodeId) -> Result<()> {
+        let mut reads = Reads::default();
+        while self.graph[id].late && self.nodes[id.index()].replanned.get().is_none() {
+            match self.pipeline.replan(id, &reads)? {
+                Replanned::Done(node) => drop(self.nodes[id.index()].replanned.set(node)),
+                Replanned::Needs(from, file) => {
+                    let name = &self.graph[from].name;
+                    let bytes = self
+                        .read_file(from, &file, LARGEST_READ)
+                        .with_context(|| format!("read('{name}', '{file}')"))?;
+                    let text = str::from_utf8(without_bom(&bytes))
+                        .with_context(|| format!("read('{name}', '{file}'): it is not UTF-8 text"))?;
+                    reads.insert((name.clone(), file), text.trim().replace('\0', crate::model::plan::PROJECT_OUT));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A small file of a result, as it is stored.
+    pub(super) fn read_file(&self, id: NodeId, path: &str, limit: u64) -> Result<Vec<u8>> {
+        self.healing(&[id], || {
+            let tree = self.engine.store.tree(self.outcome(id).result)?;
+            match file_at(&tree, path) {
+                Some(file) if file.size <= limit => self.engine.store.reader().bytes(file),
+                Some(_) => bail!("the file is larger than the limit of {}", bytesize::ByteSize(limit)),
+                None => bail!(
+                    "there is no such file in the result; {}",
+                    crate::model::suggest(path, tree.files().filter_map(|(path, _)| str::from_utf8(path).ok()))
+                ),
+            }
+        })
+    }
+
+    /// `happened` is what the scheduler noted, if the node was anything but a plain hit.
+    pub(super) fn summarize(&self, id: NodeId, happened: Option<NodeSummary>) -> NodeSummary {
+        let mut summary = happened.unwrap_or_else(|| {
+            NodeSummary::new(id, if self.has_outcome(id) { Status::Cached } else { Status::Skipped })
+        });
+        if let Some(outcome) = self.nodes[id.index()].outcome.get() {
+            (summary.key, summary.result, summary.cost) = (Some(outcome.key), Some(outcome.result), outcome.cost);
+        } else if summary.status == Status::Skipped && summary.reason.is_empty() {
+            let lacking = self.graph[id].edges.iter().find(|edge| !self.has_outcome(edge.to));
+            summary.reason = lacking.map_or("the build stopped first".to_owned(), |edge| {
+                format!("`{}` was not built", self.graph[edge.to].name)
+            });
+        }
+        if !summary.reason.is_empty() {
+            summary.reason = secrets::mask(&summary.reason);
+        }
+        if self.engine.options.describe && self.graph[id].edges.iter().all(|edge| self.has_outcome(edge.to)) {
+            summary.explanation = self.explain(id).ok().map(Box::new);
+            summary.key = summary.key.or(summary.explanation.as_ref().and_then(|explanation| explanation.key));
+        }
+        summary
+    }
+}
+
+/// The file at a path, through links that stay in the tree.
+fn file_at<'t>(tree: &'t Tree, path: &str) -> Option<&'t crate::model::File> {
+    let mut path = Bytes::normalized(path.as_bytes())?;
+    for _ in 0..40 {
+        let Some((link, target)) = tree.first_link_on(&path) else { break };
+        path = Bytes::normalized(&[Bytes::split(link).0, target, Bytes::inside(link, &path)?].join(&b'/'))
+            .filter(|_| !target.starts_with(b"/"))?;
+    }
+    if let Item::File(file) = tree.get(&path)? { Some(file) } else { None }
+}
+
+impl NodeSummary {
+    pub(super) fn new(id: NodeId, status: Status) -> NodeSummary {
+        let (began, took, cost) = Default::default();
+        NodeSummary {
+            id,
+            status,
+            reason: String::new(),
+            key: None,
+            result: None,
+            began,
+            took,
+            cost,
+            peak_memory: 0,
+            failure: None,
+            explanation: None,
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! Starts each node the moment that it is ready and a slot is free, the longest remaining path first.
+//!
+//! A node is *waiting* until its dependencies are settled, then *ready*. This thread decides each ready node: a hit
+//! is *settled* at once, and a miss is *queued*, then *running* on the node pool, then settled or *failed*. What
+//! waits on a failed node is never reached. No thread is started until something has to run.
+
+use super::NodeSummary;
+use super::decide::Decision;
+use super::job::{self, Finish};
+use super::pass::Pass;
+use super::present::Lost;
+use crate::exec::Request;
+use crate::exec::cancel::{self, Interrupted};
+use crate::model::{Event, Failure, MissingInput, Misuse, NodeId, Status, secrets};
+use crate::parallel;
+use anyhow::Result;
+use std::collections::BinaryHeap;
+use std::sync::mpsc::channel;
+use std::time::Duration;
+
+/// What a node without a history is taken to cost, in milliseconds.
+const GUESS: u64 = 1_000;
+const HEAVY_GUESS: u64 = 60_000;
+
+struct Scheduler<'p> {
+    pass: &'p Pass<'p>,
+    order: &'p [NodeId],
+    history: &'p mut [Option<NodeSummary>],
+    /// How many of each node's dependencies are not settled.
+    waiting_for: Vec<u32>,
+    /// The dependants of node `n` are `dependants[first_dependant[n]..first_dependant[n + 1]]`.
+    dependants: Vec<NodeId>,
+    first_dependant: Vec<u32>,
+    ready: Vec<NodeId>,
+    /// By remaining milliseconds, then by place in the file.
+    queued: BinaryHeap<(u64, std::cmp::Reverse<NodeId>, String)>,
+    heavy_queued: usize,
+    remaining: Vec<u64>,
+    done: usize,
+    is_stopping: bool,
+    /// Ends the pass once the running nodes have ended.
+    error: Option<anyhow::Error>,
+}
+
+/// Notes in `history` what happened to each node that was not a plain hit.
+pub(super) fn run(pass: &Pass, order: &[NodeId], history: &mut [Option<NodeSummary>]) -> Result<()> {
+    let graph = pass.graph;
+    let edges = || order.iter().flat_map(|&id| graph[id].edges.iter().map(move |edge| (edge.to.index(), id)));
+    let mut first_dependant = vec![0u32; graph.nodes.len() + 1];
+    edges().for_each(|(to, _)| first_dependant[to] += 1);
+    (1..first_dependant.len()).for_each(|at| first_dependant[at] += first_dependant[at - 1]);
+    let mut dependants = vec![NodeId(0); first_dependant[graph.nodes.len()] as usize];
+    for (to, from) in edges() {
+        first_dependant[to] -= 1;
+        dependants[first_dependant[to] as usize] = from;
+    }
+    let mut scheduler = Scheduler {
+        waiting_for: graph.nodes.iter().map(|node| node.edges.len() as u32).collect(),
+        ready: order.iter().copied().filter(|&id| graph[id].edges.is_empty()).collect(),
+        queued: BinaryHeap::new(),
+        heavy_queued: 0,
+        remaining: Vec::new(),
+        done: 0,
+        is_stopping: false,
+        error: None,
+        pass,
+        order,
+        history,
+        dependants,
+        first_dependant,
+    };
+    pass.engine.listener.hear(Event::Planned { nodes: order.len() });
+    scheduler.decide_ready();
+    if !scheduler.queued.is_empty() && !scheduler.is_stopping {
+        scheduler.run_queued()?;
+    }
+    scheduler.error.map_or(Ok(()), Err)
+}
+
+fn is_heavy(kind: &str) -> bool {
+    matches!(kind, "cmake" | "bazel")
+}
+
+impl Scheduler<'_> {
+    fn dependants_of(&self, id: NodeId) -> std::ops::Range<usize> {
+        self.first_dependant[id.index()] as usize..self.first_dependant[id.index() + 1] as usize
+    }
+
+    fn decide_ready(&mut self) {
+        while let Some(id) = self.ready.pop() {
+            if self.error.is_some() || cancel::is_requested() {
+                return;
+            }
+            match self.pass.decide(id) {
+                Ok(Decision::Hit) => self.settled(id),
+                Ok(Decision::Run(reason)) => {
+                    self.heavy_queued += usize::from(is_heavy(&self.pass.graph[id].kind));
+                    let remaining = self.remaining(id);
+                    self.queued.push((remaining, std::cmp::Reverse(id), reason));
+                }
+                Err(error) => self.failed(NodeSummary::new(id, Status::Failed), error, Failure::default()),
+            }
+        }
+    }
+
+    fn settled(&mut self, id: NodeId) {
+        self.done += 1;
+        for at in self.dependants_of(id) {
+            let dependant = self.dependants[at];
+            self.waiting_for[dependant.index()] -= 1;
+            if self.waiting_for[dependant.index()] == 0 {
+                self.ready.push(dependant);
+            }
+        }
+    }
+
+    fn failed(&mut self, mut summary: NodeSummary, error: anyhow::Error, mut failure: Failure) {
+        let name = &self.pass.graph[summary.id].name;
+        if error.is::<Lost>() || error.is::<Misuse>() || error.is::<MissingInput>() {
+            self.is_stopping = true;
+            self.error.get_or_insert(error);
+            return self.pass.engine.listener.hear(Event::Withdrawn { node: name });
+        }
+        if error.is::<Interrupted>() {
+            (summary.status, summary.reason) = (Status::Skipped, "it was interrupted".to_owned());
+            self.pass.engine.listener.hear(Event::Withdrawn { node: name });
+        } else {
+            failure.message = secrets::mask(&format!("{error:#}"));
+            self.pass.engine.listener.hear(Event::Failed { node: name, failure: &failure });
+            (summary.status, summary.failure) = (Status::Failed, Some(Box::new(failure)));
+            self.is_stopping |= !self.pass.engine.options.keep_going;
+        }
+        let at = summary.id.index();
+        self.history[at] = Some(summary);
+    }
+
+    /// The longest path from a node to the end of the build, by how long each node last took.
+    fn remaining(&mut self, id: NodeId) -> u64 {
+        if self.remaining.is_empty() {
+            let graph = self.pass.graph;
+            self.remaining = vec![0; graph.nodes.len()];
+            for &id in self.order.iter().rev() {
+                let guess = if is_heavy(&graph[id].kind) { HEAVY_GUESS } else { GUESS };
+                let own = self.pass.engine.last.get(&graph[id].name).map_or(guess, |last| last.record.millis.max(1));
+                let after = self.dependants[self.dependants_of(id)]
+                    .iter()
+                    .map(|dependant| self.remaining[dependant.index()])
+                    .max();
+                self.remaining[id.index()] = own + after.unwrap_or(0);
+            }
+        }
+        self.remaining[id.index()]
+    }
+
+    fn request(&self, id: NodeId) -> Request {
+        let (node, settings) = (self.pass.node(id), self.pass.node(id).settings());
+        let is_heavy = is_heavy(&node.kind);
+        // A heavy node's peak came from many jobs, and those are held back one by one.
+        let learned =
+            (!is_heavy).then(|| self.pass.engine.last.get(&node.name)).flatten().map(|last| last.record.peak_memory);
+        Request {
+            slots: settings.jobs.unwrap_or(1),
+            limit: settings.jobs.unwrap_or(usize::MAX),
+            memory: settings.memory.or(learned).unwrap_or(0),
+            is_heavy,
+        }
+    }
+
+    fn run_queued(&mut self) -> Result<()> {
+        let pass = self.pass;
+        let (slots, listener) = (pass.engine.slots(), pass.engine.listener);
+        pass.engine.secrets(pass.pipeline);
+        let pool = parallel::node_pool(slots.total().min(self.order.len()))?;
+        let (sender, receiver) = channel::<Option<Finish>>();
+        slots.open();
+        std::thread::scope(|threads| {
+            threads.spawn(|| slots.broker(|| drop(sender.send(None))));
+            pool.in_place_scope(|nodes| {
+                let mut running = 0;
+                loop {
+                    self.is_stopping |= cancel::is_requested();
+                    while let Some(&(_, std::cmp::Reverse(id), _)) = self.queued.peek().filter(|_| !self.is_stopping) {
+                        let request = self.request(id);
+                        let Some(grant) = slots.try_reserve(request) else { break };
+                        let (remaining, _, reason) = self.queued.pop().expect("it was peeked at");
+                        self.heavy_queued -= usize::from(request.is_heavy);
+                        running += 1;
+                        let sender = sender.clone();
+                        let remaining = Duration::from_millis(remaining);
+                        nodes.spawn(move |_| drop(sender.send(Some(job::run(pass, id, (reason, remaining), grant)))));
+                    }
+                    slots.set_waiting(!self.queued.is_empty() && !self.is_stopping, self.heavy_queued);
+                    listener.hear(Event::Advanced { done: self.done });
+                    if running == 0 {
+                        break;
+                    }
+                    // Everything that has ended is taken in first, so that the freed slots go to the best nodes.
+                    for finish in
+                        [receiver.recv().expect("we hold a sender")].into_iter().chain(receiver.try_iter()).flatten()
+                    {
+                        running -= 1;
+                        self.finished(finish);
+                    }
+                    self.decide_ready();
+                }
+            });
+            slots.close();
+        });
+        Ok(())
+    }
+
+    fn finished(&mut self, Finish { summary, trouble, grant }: Finish) {
+        drop(grant);
+        match trouble {
+            Some((error, failure)) => self.failed(summary, error, failure),
+            None => {
+                let id = summary.id;
+                self.history[id.index()] = Some(summary);
+                self.settled(id);
+            }
+        }
+    }
+}

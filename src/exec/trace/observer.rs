@@ -1,0 +1,293 @@
+//! Judges each access as it happens: notes what the key does not cover, and refuses what a node may not do.
+
+use super::resolve::{Resolved, Resolver, as_path};
+use super::zones::{Bounds, Zone};
+use super::{SEARCH_MARKER, left_out};
+use crate::exec::Host;
+use crate::linux::{Intent, Refusal, Watcher};
+use crate::model::{Bytes, Item, Map, Probe, Seen, Set};
+use crate::workspace::{Kind, Stamp, elf};
+use std::io::Read;
+use std::net::SocketAddr;
+
+/// The kernel follows no longer chain of interpreters.
+const MOST_INTERPRETERS: usize = 5;
+
+pub struct Observer<'a> {
+    pub(super) bounds: &'a Bounds<'a>,
+    pub(super) host: &'a Host<'a>,
+    resolver: Resolver,
+    marker: Bytes,
+    /// What it saw outside its key.
+    pub(super) sights: Map<Probe, Sight>,
+    /// What it saw of its source, inputs and dependencies, if its work folder is kept.
+    pub(super) covered: Map<Probe, Sight>,
+    pub(super) searched: Set<Bytes>,
+    /// Real paths whose content is the node's own doing.
+    created: Set<Vec<u8>>,
+    /// Programs whose interpreters are noted.
+    examined: Set<Vec<u8>>,
+    pub(super) uses_cpu: bool,
+    pub(super) uncacheable: Option<String>,
+    pub(super) missing_edge: Option<(String, Bytes)>,
+    pub(super) refusals: Vec<String>,
+}
+
+/// How something was when the command first met it.
+pub(super) struct Sight {
+    pub real: Vec<u8>,
+    pub kind: Option<Kind>,
+    pub stamp: Option<Stamp>,
+    /// A folder's names or a link's target.
+    pub text: Option<Seen>,
+    pub is_opened: bool,
+}
+
+impl<'a> Observer<'a> {
+    pub fn new(bounds: &'a Bounds<'a>, host: &'a Host<'a>) -> Observer<'a> {
+        Observer {
+            bounds,
+            host,
+            resolver: Resolver::default(),
+            marker: host.workspace().own(SEARCH_MARKER).as_path().into(),
+            sights: Map::default(),
+            covered: Map::default(),
+            searched: Set::default(),
+            created: Set::default(),
+            examined: Set::default(),
+            uses_cpu: false,
+            uncacheable: None,
+            missing_edge: None,
+            refusals: Vec::new(),
+        }
+    }
+
+    /// Notes that kiln itself found `program` by a search for `name`.
+    pub fn found_on_path(&mut self, name: &str, program: &std::path::Path) {
+        if self.host.first_hit(&name.into()).is_some_and(|hit| hit == program) {
+            self.searched.insert(name.into());
+        }
+    }
+
+    pub(super) fn spoil(&mut self, why: impl FnOnce() -> String) {
+        self.uncacheable.get_or_insert_with(why);
+    }
+
+    fn refuse(&mut self, errno: i32, what: String) -> Refusal {
+        if self.refusals.len() < 3 && !self.refusals.contains(&what) {
+            self.refusals.push(what);
+        }
+        Some(errno)
+    }
+
+    pub(super) fn is_created(&self, real: &[u8]) -> bool {
+        !self.created.is_empty() && Bytes::folders_above(real).chain([real]).any(|path| self.created.contains(path))
+    }
+
+    fn read(&mut self, found: &Resolved, intent: Intent) -> Refusal {
+        let shown = || self.bounds.recorded(&found.real, false);
+        let zone = self.bounds.zone(&found.real);
+        match zone {
+            Zone::Own | Zone::Volatile | Zone::Ancestor => {}
+            Zone::SourceCopy | Zone::Dependency if !self.bounds.is_incremental => {}
+            Zone::SourceCopy | Zone::Dependency => self.note(&found.real, found, intent, true),
+            Zone::Project | Zone::Host => {
+                self.note(found.asked.as_ref().unwrap_or(&found.real), found, intent, false);
+                return None;
+            }
+            Zone::Kiln => {
+                let (folder, name) = Bytes::split(&found.real);
+                if folder == &self.marker[..] {
+                    self.searched.insert(name.into());
+                } else if intent == Intent::List
+                    || (intent != Intent::Look && found.stat.is_some() && name != b".gitignore")
+                {
+                    let path = shown();
+                    self.spoil(|| format!("it read {path}, which is kiln's own"));
+                }
+            }
+            Zone::Stranger(name) => {
+                let (name, path) = (String::from_utf8_lossy(name).into_owned(), shown());
+                // Searches upward from a result pass through `out/`, and find nothing.
+                if found.kind.is_none() && !(self.bounds.is_node)(&name) {
+                    return None;
+                }
+                if matches!(intent, Intent::Look | Intent::List) || found.kind == Some(Kind::Folder) {
+                    self.spoil(|| format!("it looked at {path} without depending on `{name}`"));
+                } else {
+                    self.missing_edge.get_or_insert((name, path));
+                    return Some(libc::EACCES);
+                }
+            }
+        }
+        // The key covers where it ended up, but not the links that led there.
+        for link in &found.project_links {
+            self.note(
+                link,
+                &Resolved { real: link.clone(), kind: Some(Kind::Link), ..Resolved::default() },
+                Intent::Look,
+                false,
+            );
+        }
+        None
+    }
+
+    fn note(&mut self, asked: &[u8], found: &Resolved, intent: Intent, is_covered: bool) {
+        if left_out::is_left_out(asked) || left_out::is_left_out(&found.real) || self.is_created(&found.real) {
+            return;
+        }
+        let path = self.bounds.recorded(asked, found.is_from_project);
+        let probe = match (intent, found.kind) {
+            (Intent::List, _) => Probe::Listing(path),
+            (_, Some(Kind::Link)) => Probe::Link(path),
+            _ => Probe::Path(path),
+        };
+        let is_declared =
+            matches!(&probe, Probe::Path(path) if matches!(self.bounds.inputs.get(path), Some(Item::File(_))));
+        let is_covered = is_covered || is_declared;
+        if is_covered && !self.bounds.is_incremental {
+            return;
+        }
+        let stamp = found.stat.filter(|stat| stat.kind.is_file()).map(|stat| stat.stamp);
+        let is_opened = intent != Intent::Look;
+        let sights = if is_covered { &mut self.covered } else { &mut self.sights };
+        match sights.get_mut(&probe) {
+            Some(first) => {
+                first.is_opened |= is_opened;
+                if (first.kind, first.stamp) != (found.kind, stamp) && !is_covered && !self.host.ignores(&probe) {
+                    self.spoil(|| format!("{probe} changed while it ran"));
+                }
+            }
+            None => {
+                let text = (!matches!(probe, Probe::Path(_))).then(|| self.host.observe(&probe));
+                sights.insert(probe, Sight { real: found.real.clone(), kind: found.kind, stamp, text, is_opened });
+            }
+        }
+    }
+
+    fn write(&mut self, found: &Resolved, intent: Intent) -> Refusal {
+        let exists = found.kind.is_some();
+        // These fail or do nothing of their own accord, and tell the program only whether the path is there.
+        let is_idle = match intent {
+            Intent::Create => exists,
+            Intent::Remove | Intent::Move | Intent::Share | Intent::Alter => !exists,
+            Intent::Write { .. } => found.kind == Some(Kind::Special),
+            _ => false,
+        };
+        if is_idle {
+            return None;
+        }
+        let zone = self.bounds.zone(&found.real);
+        let is_users = |path: &[u8]| self.bounds.sources.iter().any(|source| Bytes::inside(source, path).is_some());
+        let is_protected = match zone {
+            Zone::Own | Zone::SourceCopy | Zone::Volatile => false,
+            Zone::Host => is_users(&found.real),
+            Zone::Ancestor => matches!(intent, Intent::Move | Intent::Replace),
+            Zone::Dependency | Zone::Stranger(_) | Zone::Kiln | Zone::Project => true,
+        };
+        if is_protected {
+            let path = self.bounds.recorded(&found.real, false);
+            return match intent {
+                // Programs take this for another file system, and copy instead.
+                Intent::Share => self.refuse(libc::EXDEV, format!("a hard link to {path}; copy it instead")),
+                _ if left_out::is_left_out(&found.real) => Some(libc::EROFS),
+                _ => self.refuse(
+                    libc::EROFS,
+                    format!(
+                        "a write to {path}; a node writes only to $out, its source copy, $KILN_WORK, $HOME and $TMPDIR"
+                    ),
+                ),
+            };
+        }
+        if matches!(intent, Intent::Remove | Intent::Move | Intent::Replace) {
+            self.resolver.forget(&found.real, intent != Intent::Remove);
+        }
+        if zone == Zone::Host || (zone == Zone::SourceCopy && self.bounds.is_incremental) {
+            match intent {
+                Intent::Alter => {}
+                Intent::Move | Intent::Share => drop(self.read(found, Intent::Read)),
+                Intent::Write { replaces: false, reads } if exists => {
+                    drop(reads.then(|| self.read(found, Intent::Read)))
+                }
+                _ => drop(self.created.insert(found.real.clone())),
+            }
+        }
+        None
+    }
+
+    /// The kernel opens a program's interpreter without a system call of the program's.
+    fn interpreter_of(&mut self, found: &Resolved) -> Option<Vec<u8>> {
+        let can_change =
+            matches!(self.bounds.zone(&found.real), Zone::Own | Zone::SourceCopy) || self.is_created(&found.real);
+        if found.kind != Some(Kind::Executable) || !(can_change || self.examined.insert(found.real.clone())) {
+            return None;
+        }
+        let file = std::fs::File::open(as_path(&found.real)).ok()?;
+        let mut head = Vec::with_capacity(4096);
+        (&file).take(4096).read_to_end(&mut head).ok()?;
+        match head.strip_prefix(b"#!") {
+            Some(line) => line.trim_ascii_start().split(u8::is_ascii_whitespace).next().map(<[u8]>::to_vec),
+            // An edited program may have moved the interpreter's name far into the file.
+            None => elf::linkage(&head)
+                .and_then(|linkage| linkage.interpreter)
+                .or_else(|| elf::linkage_of(as_path(&found.real))?.interpreter),
+        }
+    }
+}
+
+impl Watcher for Observer<'_> {
+    fn access(&mut self, path: &[u8], intent: Intent, follow: bool) -> Refusal {
+        let mut found = self.resolver.resolve(path, follow, self.bounds);
+        match intent {
+            Intent::Look | Intent::Read | Intent::List => self.read(&found, intent),
+            Intent::Run => {
+                for _ in 0..MOST_INTERPRETERS {
+                    if let refusal @ Some(_) = self.read(&found, intent) {
+                        return refusal;
+                    }
+                    let interpreter = self.interpreter_of(&found)?;
+                    if !interpreter.starts_with(b"/") {
+                        self.blinded("a script whose #! line is a relative path");
+                        break;
+                    }
+                    found = self.resolver.resolve(&interpreter, true, self.bounds);
+                }
+                None
+            }
+            _ => self.write(&found, intent),
+        }
+    }
+
+    fn connect(&mut self, address: SocketAddr) -> Refusal {
+        let ip = address.ip().to_canonical();
+        if self.bounds.network || ip.is_loopback() || ip.is_unspecified() {
+            return None;
+        }
+        self.refuse(
+            libc::ENETUNREACH,
+            format!("a connection to {address}; set `network: true` on the node to allow it"),
+        )
+    }
+
+    fn started(&mut self, arguments: &[u8]) {
+        let follows_flag = |at: usize| {
+            ["-march", "-mtune", "-mcpu", "target-cpu"].iter().any(|flag| arguments[..at].ends_with(flag.as_bytes()))
+        };
+        self.uses_cpu |= memchr::memmem::find_iter(arguments, "=native").any(follows_flag);
+    }
+
+    fn mounted(&mut self, source: &[u8]) {
+        let found = self.resolver.resolve(source, true, self.bounds);
+        if !matches!(self.bounds.zone(&found.real), Zone::Own | Zone::SourceCopy | Zone::Volatile)
+            && !self.is_created(&found.real)
+        {
+            self.blinded("a bind mount");
+        }
+    }
+
+    fn blinded(&mut self, by: &str) {
+        self.spoil(|| {
+            format!("its trace is incomplete, because of {by}; `trace: false` caches it on what it declares")
+        });
+    }
+}

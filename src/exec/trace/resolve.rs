@@ -1,0 +1,121 @@
+//! Follows a path as the kernel is about to, so that no link or `..` hides where it leads.
+
+use super::zones::{Bounds, Zone};
+use crate::model::{Bytes, Map};
+use crate::workspace::{Kind, Stat};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+/// The kernel's own limit.
+const MOST_LINKS: usize = 40;
+
+#[derive(Default)]
+pub(super) struct Resolver {
+    /// Folders (`None`) and links met so far, by real path.
+    known: Map<Vec<u8>, Option<Bytes>>,
+}
+
+#[derive(Default)]
+pub(super) struct Resolved {
+    /// Without links. The root is the empty path.
+    pub real: Vec<u8>,
+    pub kind: Option<Kind>,
+    /// For anything but a folder.
+    pub stat: Option<Stat>,
+    /// The path as it was asked, from the first link that the key does not cover.
+    pub asked: Option<Vec<u8>>,
+    /// Links in the project on the way.
+    pub project_links: Vec<Vec<u8>>,
+    /// It left the project by `..`, so it means another file in another checkout.
+    pub is_from_project: bool,
+}
+
+impl Resolver {
+    pub(super) fn resolve(&mut self, path: &[u8], follow: bool, bounds: &Bounds) -> Resolved {
+        let mut found =
+            Resolved { real: Vec::with_capacity(path.len()), kind: Some(Kind::Folder), ..Resolved::default() };
+        let mut pending = path.to_vec();
+        let (mut start, mut links) = (0, 0);
+        while start < pending.len() {
+            let end = memchr::memchr(b'/', &pending[start..]).map_or(pending.len(), |slash| start + slash);
+            let (name, rest) = (&pending[start..end], &pending[end..]);
+            start = end + 1;
+            match name {
+                b"" | b"." => continue,
+                b".." => {
+                    found.is_from_project |= found.real == bounds.project && found.asked.is_none();
+                    found.real.truncate(Bytes::split(&found.real).0.len());
+                    continue;
+                }
+                _ => {}
+            }
+            let parent_length = found.real.len();
+            found.real.push(b'/');
+            found.real.extend(name);
+            let target = match self.known.get(&found.real) {
+                Some(None) => continue,
+                Some(Some(target)) if follow || !rest.is_empty() => target.clone(),
+                _ => {
+                    let is_volatile = bounds.zone(&found.real) == Zone::Volatile;
+                    let stat = (!is_volatile).then(|| Stat::of(as_path(&found.real)).ok()).flatten();
+                    match stat.map(|stat| stat.kind) {
+                        Some(Kind::Folder) => {
+                            self.known.insert(found.real.clone(), None);
+                            continue;
+                        }
+                        Some(Kind::Link) if follow || !rest.is_empty() => {
+                            let target = Bytes::from(as_path(&found.real).read_link().unwrap_or_default().as_path());
+                            self.known.insert(found.real.clone(), Some(target.clone()));
+                            target
+                        }
+                        kind => {
+                            // Beneath a missing folder the whole path is what is missing; what `..` follows is moot.
+                            let names = rest.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."));
+                            for name in names.take_while(|name| kind.is_none() && *name != b"..") {
+                                found.real.push(b'/');
+                                found.real.extend(name);
+                            }
+                            return Resolved { kind, stat, ..found };
+                        }
+                    }
+                }
+            };
+            links += 1;
+            if links > MOST_LINKS {
+                return Resolved { kind: None, ..found };
+            }
+            let (in_project, on_host) =
+                (bounds.zone(&found.real) == Zone::Project, bounds.zone(&found.real) == Zone::Host);
+            if in_project {
+                found.project_links.push(found.real.clone());
+            }
+            if (in_project || on_host) && found.asked.is_none() {
+                found.asked = Some([&found.real, rest].concat());
+            }
+            found.real.truncate(if target.starts_with(b"/") { 0 } else { parent_length });
+            (pending, start) = ([&target, rest].concat(), 0);
+            // A link on the way to the project is one of its ancestors, not part of what was asked.
+            if on_host && self.leads_into_project(&found.real, &target, bounds) {
+                found.asked = None;
+            }
+        }
+        found
+    }
+
+    fn leads_into_project(&self, folder: &[u8], target: &[u8], bounds: &Bounds) -> bool {
+        Bytes::normalized(&[folder, b"/", target].concat())
+            .is_some_and(|path| Bytes::inside(&path, &bounds.project[1..]).is_some())
+    }
+
+    /// Call it when what is at a real path is about to be removed or replaced.
+    pub(super) fn forget(&mut self, path: &[u8], may_hold_more: bool) {
+        if self.known.remove(path) == Some(None) && may_hold_more {
+            self.known.retain(|known, _| Bytes::inside(path, known).is_none());
+        }
+    }
+}
+
+pub(super) fn as_path(path: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(if path.is_empty() { b"/" } else { path }))
+}

@@ -1,0 +1,68 @@
+//! Gets sources from elsewhere, and keeps the lock file that pins them.
+//!
+//! Fetching uses the user's credentials, proxies and mirrors, and none of their settings that change content.
+
+mod archive;
+mod download;
+mod git;
+mod git_mirror;
+mod http;
+pub mod image;
+mod lock;
+mod pip;
+
+pub use lock::{Lock, Pin, Subject};
+pub use pip::finish_venv;
+
+use crate::exec::Runner;
+use crate::model::secrets;
+use crate::store::Store;
+use crate::workspace::Workspace;
+use anyhow::{Result, bail};
+use std::path::Path;
+
+/// URL prefixes and their mirrors, as `PREFIX=MIRROR` separated by spaces.
+const MIRRORS: &str = "KILN_MIRRORS";
+
+pub struct Fetcher<'a> {
+    pub runner: &'a Runner<'a>,
+    pub workspace: &'a Workspace,
+    pub store: &'a Store,
+    /// The pipeline's `mirrors`.
+    pub mirrors: &'a [(String, String)],
+    pub offline: bool,
+    /// An empty folder for this fetch.
+    pub scratch: &'a Path,
+}
+
+impl Fetcher<'_> {
+    /// Where to get `url` from: the mirror with the longest matching prefix, and a local path made absolute.
+    fn address(&self, url: &str) -> String {
+        let from_caller = std::env::var(MIRRORS).unwrap_or_default();
+        let mirrors = self.mirrors.iter().map(|(prefix, mirror)| (prefix.as_str(), mirror.as_str()));
+        let mirrors = mirrors.chain(from_caller.split_whitespace().filter_map(|pair| pair.split_once('=')));
+        let public = secrets::strip_credentials(url);
+        let best = mirrors.filter(|(prefix, _)| public.starts_with(prefix)).max_by_key(|(prefix, _)| prefix.len());
+        let url = self.workspace.locate(
+            &best.map_or_else(|| url.to_owned(), |(prefix, mirror)| format!("{mirror}{}", &public[prefix.len()..])),
+        );
+        secrets::register_credentials(&url);
+        if is_path(&url) { self.workspace.project().join(url).into_string() } else { url }
+    }
+
+    fn may_reach(&self, address: &str) -> Result<()> {
+        if self.offline && !is_local(address) {
+            bail!("it needs {address}, which is not in the cache; run `kiln fetch` once without --offline");
+        }
+        Ok(())
+    }
+}
+
+/// As git has it: no `:` before the first `/`.
+fn is_path(url: &str) -> bool {
+    !url.split('/').next().unwrap_or_default().contains(':')
+}
+
+fn is_local(url: &str) -> bool {
+    is_path(url) || url.starts_with("file://")
+}

@@ -1,0 +1,179 @@
+//! Fills a new venv with the host's pip, and takes out of it what would tie it to this checkout.
+
+use super::{Fetcher, Pin};
+use crate::disk;
+use crate::exec::{Command, CommandFailed, Environment, Mode, missing_tool};
+use crate::model::plan::{PROJECT, Venv};
+use crate::model::{Pattern, secrets};
+use anyhow::{Context, Result, anyhow, bail};
+use std::path::{Path, PathBuf};
+
+/// The settings of pip's that say where packages come from. All others could change what is installed.
+const SOURCE_SETTINGS: &[&str] = &[
+    "index-url",
+    "extra-index-url",
+    "find-links",
+    "no-index",
+    "trusted-host",
+    "cert",
+    "client-cert",
+    "proxy",
+    "timeout",
+    "default-timeout",
+    "retries",
+    "cache-dir",
+    "no-cache-dir",
+    "keyring-provider",
+];
+/// How pip finds the user's credentials and its download cache.
+const CALLER_VARIABLES: &[&str] = &["HOME", "NETRC", "XDG_CACHE_HOME", "SSH_AUTH_SOCK", "DBUS_SESSION_BUS_ADDRESS"];
+
+pub(super) fn is_local(package: &str) -> bool {
+    package.starts_with(PROJECT) || package.starts_with('/')
+}
+
+impl Fetcher<'_> {
+    /// Installs the packages into the venv at `target`, and returns the versions of those from an index.
+    pub fn install(
+        &self,
+        venv: &Venv,
+        pinned: Option<&Pin>,
+        mut environment: Environment,
+        target: &Path,
+    ) -> Result<Pin> {
+        let python = target.join("bin/python");
+        let (pip, settings) = self.find_pip(&python)?;
+        environment.0.extend(CALLER_VARIABLES.iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?))));
+        environment.0.extend(Environment::proxies().map(|(name, value)| (name.into(), value.into())));
+        environment.set("PIP_CONFIG_FILE", "/dev/null");
+        for (name, value) in settings {
+            secrets::register_credentials(&value);
+            environment.0.entry(name.into()).or_insert(value.into());
+        }
+        let constraints = self.scratch.join("constraints.txt");
+        fs_err::write(&constraints, pinned.map(Pin::to_string).unwrap_or_default().replace(' ', "\n"))?;
+        let mut install = Command { environment, ..pip }.labelled("pip install").args([Path::new("--python"), &python]);
+        install = install.args([
+            "install",
+            "--no-compile",
+            "--no-input",
+            "--disable-pip-version-check",
+            "--no-warn-script-location",
+            "--progress-bar=off",
+        ]);
+        install = install
+            .args(["--constraint", "constraints.txt"])
+            .args(venv.no_deps.then_some("--no-deps"))
+            .args(self.offline.then_some("--no-index"));
+        for package in &venv.packages {
+            install = if is_local(package) {
+                install.args(wheels(&self.workspace.locate(package))?)
+            } else {
+                install.args([self.workspace.locate(package)])
+            };
+        }
+        self.runner.run(&install, Mode::Free).map_err(|error| {
+            match (error.is::<CommandFailed>(), self.offline, pinned) {
+                (true, true, _) => anyhow!("{error}; with --offline, pip may not ask an index"),
+                (true, _, Some(_)) => anyhow!("{error}; if the versions in kiln.lock no longer fit, run `kiln update`"),
+                _ => error,
+            }
+        })?;
+        let mut versions = Vec::new();
+        for folder in disk::children(&site_packages(target)?)
+            .filter(|path| path.extension().is_some_and(|ending| ending == "dist-info"))
+        {
+            let stem = folder.file_stem().unwrap_or_default().to_string_lossy();
+            let is_from_index = !folder.join("direct_url.json").exists();
+            versions.extend(
+                stem.split_once('-')
+                    .filter(|_| is_from_index)
+                    .map(|(name, version)| format!("{}=={version}", name.to_lowercase().replace('_', "-"))),
+            );
+            tidy_record(&folder)?;
+        }
+        versions.sort();
+        Ok(Pin::Versions(versions))
+    }
+
+    /// The interpreter's own pip, else one on `PATH`, with the user's settings as variables.
+    fn find_pip(&self, python: &Path) -> Result<(Command, Vec<(String, String)>)> {
+        let interpreter = fs_err::canonicalize(python)?;
+        for (program, arguments) in [(&*interpreter.to_string_lossy(), &["-m", "pip"][..]), ("pip3", &[]), ("pip", &[])]
+        {
+            let Ok(pip) = Command::new(program, Environment::inherited(), self.scratch).map(|pip| pip.args(arguments))
+            else {
+                continue;
+            };
+            let Ok(listing) = self.runner.attempt(&pip.clone().args(["config", "list"]))? else { continue };
+            let listing = String::from_utf8_lossy(&listing);
+            // In the order of precedence, since the first value for a name is kept.
+            let settings = [":env:.", "install.", "global."].into_iter().flat_map(|section| {
+                listing.lines().filter_map(move |line| line.strip_prefix(section)?.split_once('='))
+            });
+            let variable = |(name, value): (&str, &str)| {
+                (
+                    format!("PIP_{}", name.to_uppercase().replace('-', "_")),
+                    value.trim_matches(['\'', '"']).replace("\\n", " "),
+                )
+            };
+            return Ok((pip, settings.filter(|(name, _)| SOURCE_SETTINGS.contains(name)).map(variable).collect()));
+        }
+        Err(missing_tool("pip"))
+    }
+}
+
+/// A wheel, the wheels in a folder, or those that a glob matches.
+fn wheels(path: &str) -> Result<Vec<PathBuf>> {
+    if Path::new(path).is_file() {
+        return Ok(vec![path.into()]);
+    }
+    let (folder, pattern) =
+        if Path::new(path).is_dir() { (path, "*.whl") } else { path.rsplit_once('/').unwrap_or_default() };
+    let pattern = Pattern::new(pattern)?;
+    let mut found: Vec<PathBuf> = disk::children(Path::new(folder))
+        .filter(|path| pattern.covers(path.file_name().unwrap_or_default().as_encoded_bytes()))
+        .collect();
+    if found.is_empty() {
+        bail!("there is no {} in {folder}", pattern.text);
+    }
+    found.sort();
+    Ok(found)
+}
+
+fn site_packages(venv: &Path) -> Result<PathBuf> {
+    let mut candidates = disk::children(&venv.join("lib")).map(|folder| folder.join("site-packages"));
+    candidates.find(|path| path.is_dir()).with_context(|| format!("{} is not a venv", venv.display()))
+}
+
+/// Drops where a wheel came from, and the hashes of scripts, whose first line holds the venv's path.
+fn tidy_record(dist_info: &Path) -> Result<()> {
+    disk::remove(&dist_info.join("direct_url.json"))?;
+    let record = fs_err::read_to_string(dist_info.join("RECORD"))?;
+    let lines = record.lines().filter(|line| !line.contains(".dist-info/direct_url.json,"));
+    let tidy = lines.map(|line| match line.split_once(',') {
+        Some((script, _)) if script.starts_with("../../../bin/") => format!("{script},,\n"),
+        _ => format!("{line}\n"),
+    });
+    Ok(fs_err::write(dist_info.join("RECORD"), tidy.collect::<String>())?)
+}
+
+/// Layers a new, empty venv on `base`, and makes its `activate` work at a path with spaces.
+pub fn finish_venv(venv: &Path, base: Option<&Path>) -> Result<()> {
+    if let Some(base) = base {
+        let packages = site_packages(venv)?;
+        let to_base =
+            Path::new("..").join(base.file_name().unwrap_or_default()).join(site_packages(base)?.strip_prefix(base)?);
+        // `addsitedir` also reads the base's own `.pth` files, and so reaches its base in turn.
+        let line = format!(
+            "import os, site, sys; site.addsitedir(os.path.normpath(os.path.join(sys.prefix, {})))\n",
+            serde_json::to_string(&to_base)?
+        );
+        fs_err::write(packages.join("_kiln_base.pth"), line)?;
+    }
+    let (activate, path) = (venv.join("bin/activate"), venv.display());
+    Ok(fs_err::write(
+        &activate,
+        fs_err::read_to_string(&activate)?.replace(&format!("={path}\n"), &format!("='{path}'\n")),
+    )?)
+}

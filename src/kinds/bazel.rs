@@ -1,0 +1,85 @@
+//! `bazel`: build targets, and keep the named outputs as real files.
+
+use super::run::script_step;
+use super::{Draft, Glob, require, texts};
+use crate::expr::ScriptField;
+use crate::model::plan::{Action, Commands, JOBS, Keep, Parallelism, Role, Script, Step, work_path};
+use crate::yaml::{Mistake, Yaml};
+use serde::Deserialize;
+
+/// Takes the patterns as arguments. Bazel's outputs are links and read-only, so they are copied by content.
+const COLLECT: &str = r#"shopt -s globstar nullglob
+IFS=
+for pattern; do
+  [[ $pattern == bazel-*/* ]] || pattern=bazel-bin/$pattern
+  matches=($pattern)
+  if [[ ! -e ${matches[0]-} ]]; then
+    echo "error: the output $pattern was not built; name it by its path in bazel-bin" >&2
+    exit 1
+  fi
+  fixed=${pattern%%[*?[]*}
+  for match in "${matches[@]}"; do
+    target=$out/${match#"${fixed%/*}"/}
+    if [[ -e $target && ! -d $target ]]; then
+      echo "error: two outputs are named ${target#"$out"/}" >&2
+      exit 1
+    fi
+    mkdir -p "${target%/*}"
+    cp -RLT "$match" "$target"
+    chmod -R u+w "$target"
+  done
+done
+"#;
+
+#[derive(Deserialize, schemars::JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Fields {
+    /// Labels to build.
+    targets: Vec<String>,
+    /// Options after `build`.
+    #[serde(default)]
+    flags: Vec<String>,
+    /// Files and folders in `bazel-bin` that make up the result.
+    #[serde(default)]
+    outputs: Vec<Glob>,
+    /// A script that runs first, in the source copy.
+    configure: Option<ScriptField>,
+    /// A script that runs last, in the source copy, where `bazel-bin` is.
+    after: Option<ScriptField>,
+    /// By default `bazel`.
+    program: Option<String>,
+    /// Options before `build`.
+    #[serde(default)]
+    startup: Vec<String>,
+}
+
+pub(super) fn plan(yaml: &Yaml, draft: &mut Draft) -> Result<Action, Mistake> {
+    let Fields { targets, flags, outputs, configure, after, program, startup } = yaml.long_form("targets").decode()?;
+    require(!targets.is_empty(), "targets", "`targets` is empty")?;
+    let owned = |arguments: &[&str]| arguments.iter().map(|&argument| argument.to_owned()).collect::<Vec<_>>();
+    // In batch mode no server outlives the node, so all that Bazel reads is traced.
+    let own_startup =
+        owned(&["--batch", "--nohome_rc", "--nosystem_rc", &format!("--output_base={}/bazel", work_path(draft.name))]);
+    let own_flags = owned(&["build", &format!("--jobs={JOBS}"), "--color=no", "--curses=no", "--verbose_failures"]);
+    let build = Step {
+        label: "bazel build".to_owned(),
+        program: program.unwrap_or_else(|| "bazel".to_owned()),
+        args: [own_startup, startup, own_flags, flags, owned(&["--"]), targets].concat(),
+        parallelism: Parallelism::Counted,
+        ..Step::default()
+    };
+    let collect = |label, script| Step { role: Role::Collect, ..script_step(label, script) };
+    let mut steps: Vec<Step> = configure
+        .map(|ScriptField(script)| script_step("the `configure` script", script))
+        .into_iter()
+        .chain([build])
+        .collect();
+    if !outputs.is_empty() {
+        steps.push(Step {
+            args: texts(outputs),
+            ..collect("copying the outputs", Script { text: COLLECT.to_owned(), values: Vec::new() })
+        });
+    }
+    steps.extend(after.map(|ScriptField(script)| collect("the `after` script", script)));
+    Ok(Action::Commands(Commands { steps, keep: Keep::ByContent, relative_rpaths: true, ..Commands::default() }))
+}

@@ -1,0 +1,24 @@
+//! `image`: a container image built from the source.
+
+use super::{Draft, Inside, require};
+use crate::model::plan::{Action, Env, Image};
+use crate::yaml::{Mistake, Yaml};
+use serde::Deserialize;
+
+#[derive(Deserialize, schemars::JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Fields {
+    /// The build file in the source. By default `Dockerfile`.
+    file: Option<Inside>,
+    /// Build arguments.
+    #[serde(default)]
+    args: Env,
+}
+
+pub(super) fn plan(yaml: &Yaml, _: &mut Draft) -> Result<Action, Mistake> {
+    let Fields { file, args } = yaml.long_form("file").decode()?;
+    args.keys().try_for_each(|name| {
+        require(!name.is_empty() && !name.contains('='), name, format!("`{name}` cannot be an argument's name"))
+    })?;
+    Ok(Action::Image(Image { file: file.map_or_else(|| "Dockerfile".to_owned(), |Inside(file)| file), args }))
+}

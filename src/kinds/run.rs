@@ -1,0 +1,17 @@
+//! `run: SCRIPT`: what a bash script puts in `$out`.
+
+use super::Draft;
+use crate::expr::ScriptField;
+use crate::model::plan::{Action, Commands, Parallelism, Script, Step};
+use crate::yaml::{Mistake, Yaml};
+
+pub(super) fn plan(yaml: &Yaml, _: &mut Draft) -> Result<Action, Mistake> {
+    let ScriptField(script) = yaml.decode()?;
+    Ok(Action::Commands(Commands { steps: vec![script_step("the script", script)], ..Commands::default() }))
+}
+
+pub(super) fn script_step(label: &str, script: Script) -> Step {
+    // A script that hands the count to a tool needs that many slots.
+    let parallelism = if script.text.contains("KILN_JOBS") { Parallelism::Counted } else { Parallelism::JobServer };
+    Step { label: label.to_owned(), script: Some(script), parallelism, ..Step::default() }
+}

@@ -1,0 +1,46 @@
+//! The seccomp program that stops a process at the calls in the table and lets all others run at full speed.
+//!
+//! A stop carries the call's index in the table. Calls of another architecture stop too, with [`FOREIGN`], where a
+//! ready-made filter would kill the process.
+
+use super::calls::{self, Call};
+use libc::*;
+use std::sync::LazyLock;
+
+pub(super) const FOREIGN: u32 = 0xFFFF;
+
+pub(super) static PROGRAM: LazyLock<Vec<sock_filter>> = LazyLock::new(|| {
+    // Offsets into `seccomp_data`, on little-endian machines.
+    let (number, architecture) = (0, 4);
+    let argument = |index: usize| 16 + 8 * index as u32;
+    let instruction = |code: u32, k, jt, jf| sock_filter { code: code as u16, jt, jf, k };
+    let load = |offset| instruction(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
+    let skip = |test, value, if_so, if_not| instruction(BPF_JMP | test | BPF_K, value, if_so, if_not);
+    let answer = |action| instruction(BPF_RET | BPF_K, action, 0, 0);
+    let (allow, foreign) = (answer(SECCOMP_RET_ALLOW), answer(SECCOMP_RET_TRACE | FOREIGN));
+
+    let mut program = vec![load(architecture), skip(BPF_JEQ, calls::ARCHITECTURE, 1, 0), foreign];
+    program.extend([load(number), skip(BPF_JGE, calls::FOREIGN_NUMBERS, 0, 1), foreign]);
+    for (index, (number, call)) in calls::table().enumerate() {
+        let stop = answer(SECCOMP_RET_TRACE | index as u32);
+        let body = match *call {
+            Call::Unavailable => vec![answer(SECCOMP_RET_ERRNO | ENOSYS as u32)],
+            Call::Stat(flags) => {
+                vec![
+                    load(argument(flags)),
+                    skip(BPF_JSET, AT_EMPTY_PATH as u32, 0, 3),
+                    load(argument(0)),
+                    skip(BPF_JEQ, AT_FDCWD as u32, 1, 0),
+                    allow,
+                    stop,
+                ]
+            }
+            Call::Connect(address) => vec![load(argument(address + 1)), skip(BPF_JEQ, 0, 0, 1), allow, stop],
+            _ => vec![stop],
+        };
+        program.push(skip(BPF_JEQ, *number as u32, 0, body.len() as u8));
+        program.extend(body);
+    }
+    program.push(allow);
+    program
+});

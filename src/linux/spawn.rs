@@ -1,0 +1,213 @@
+//! Starts a process that shares our memory until it execs, and waits for leave to do so.
+//!
+//! The standard library cannot do this: its `spawn` returns only after the exec, too late to attach a tracer, and
+//! with a hook before the exec it forks, at a cost that grows with the size of the graph.
+
+use super::{filter, ptrace};
+use libc::{c_char, c_int, c_void, pid_t};
+use std::collections::BTreeMap;
+use std::ffi::{CString, OsString};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
+
+/// Where a command finds the job server: high enough to be out of a script's way.
+pub const JOB_SERVER_FD: RawFd = 100;
+/// Where a supervisor finds its line to kiln.
+pub(super) const LIFELINE_FD: RawFd = 101;
+
+const STACK_SIZE: usize = 64 << 10;
+
+/// Held until a new child has closed our descriptors. A program that we have just written cannot be run while
+/// some child still holds it open ("Text file busy").
+static CLONING: Mutex<()> = Mutex::new(());
+
+pub struct Launch<'a> {
+    pub program: &'a Path,
+    pub arguments: &'a [OsString],
+    pub environment: &'a BTreeMap<OsString, OsString>,
+    pub folder: &'a Path,
+    pub stdio: [BorrowedFd<'a>; 3],
+    pub job_server: Option<BorrowedFd<'a>>,
+}
+
+/// The handshake. The kernel itself writes `GONE` when the child execs or dies.
+const GONE: u32 = 0;
+const STARTING: u32 = 1;
+const READY: u32 = 2;
+const GO: u32 = 3;
+
+/// All that the child reads. It may not allocate or lock, since it runs beside our threads in our memory.
+struct Shared {
+    /// The program, the folder, the arguments and the environment, which the two lists point into.
+    texts: Vec<CString>,
+    arguments: Vec<*const c_char>,
+    environment: Vec<*const c_char>,
+    stdio: [RawFd; 3],
+    extra: [Option<std::os::fd::OwnedFd>; 2],
+    filter: Option<libc::sock_fprog>,
+    parent: pid_t,
+    stage: AtomicU32,
+    errno: AtomicI32,
+}
+
+/// Keep it until the process has ended.
+pub(super) struct Child {
+    pub pid: pid_t,
+    shared: Box<Shared>,
+    _stack: Vec<u8>,
+}
+
+impl Child {
+    /// A child that has not yet run its program. A `traced` one will do so behind the seccomp filter.
+    pub(super) fn create(launch: &Launch, traced: bool, lifeline: Option<BorrowedFd>) -> io::Result<Child> {
+        let variables =
+            launch.environment.iter().map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat());
+        let paths = [launch.program, launch.folder, launch.program].map(|path| path.as_os_str().as_bytes().to_vec());
+        let arguments = launch.arguments.iter().map(|argument| argument.as_bytes().to_vec());
+        let texts =
+            paths.into_iter().chain(arguments).chain(variables).map(CString::new).collect::<Result<Vec<_>, _>>()?;
+        let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect();
+        let (arguments, environment) = texts[2..].split_at(1 + launch.arguments.len());
+        // Copies above the fixed numbers, so that moving one into place cannot overwrite the other.
+        let above =
+            |fd: Option<BorrowedFd>| fd.map(|fd| rustix::io::fcntl_dupfd_cloexec(fd, LIFELINE_FD + 1)).transpose();
+        let shared = Box::new(Shared {
+            arguments: pointers(arguments),
+            environment: pointers(environment),
+            texts,
+            stdio: launch.stdio.map(|fd| fd.as_raw_fd()),
+            extra: [above(launch.job_server)?, above(lifeline)?],
+            filter: traced.then(|| libc::sock_fprog {
+                len: filter::PROGRAM.len() as u16,
+                filter: filter::PROGRAM.as_ptr().cast_mut(),
+            }),
+            parent: std::process::id() as pid_t,
+            stage: AtomicU32::new(STARTING),
+            errno: AtomicI32::new(0),
+        });
+        let mut stack = Vec::<u8>::with_capacity(STACK_SIZE);
+
+        let _cloning = CLONING.lock().unwrap();
+        // SAFETY: the child gets a stack of its own and only reads `shared`, apart from its atomics. `Child` keeps
+        // both alive until the kernel reports the child gone from our memory. Signals are blocked across the clone,
+        // so none of our handlers runs in the child.
+        let (pid, error) = unsafe {
+            let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+            let top = stack.as_mut_ptr().add(STACK_SIZE).map_addr(|address| address & !15).cast();
+            let flags = libc::CLONE_VM | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD;
+            let none = std::ptr::null_mut::<c_void>();
+            let pid = libc::clone(
+                child_main,
+                top,
+                flags,
+                (&raw const *shared).cast_mut().cast(),
+                none,
+                none,
+                shared.stage.as_ptr(),
+            );
+            let error = (pid < 0).then(io::Error::last_os_error);
+            libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+            (pid, error)
+        };
+        error.map_or(Ok(()), Err)?;
+        wait_while(&shared.stage, STARTING);
+        Ok(Child { pid, shared, _stack: stack })
+    }
+
+    pub(super) fn release(&self) {
+        advance(&self.shared.stage, READY, GO);
+    }
+
+    /// Why the program did not start, once the process has ended.
+    pub(super) fn start_error(&self) -> io::Result<()> {
+        match self.shared.errno.load(Ordering::SeqCst) {
+            0 => Ok(()),
+            errno => Err(io::Error::from_raw_os_error(errno)),
+        }
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        if self.shared.stage.load(Ordering::SeqCst) != GONE {
+            ptrace::kill(self.pid, libc::SIGKILL);
+            while ptrace::wait(self.pid).is_some_and(|(_, status)| libc::WIFSTOPPED(status)) {}
+        }
+    }
+}
+
+fn wait_while(stage: &AtomicU32, value: u32) {
+    while stage.load(Ordering::SeqCst) == value {
+        let _ = rustix::thread::futex::wait(stage, rustix::thread::futex::Flags::empty(), value, None);
+    }
+}
+
+fn advance(stage: &AtomicU32, from: u32, to: u32) {
+    let _ = stage.compare_exchange(from, to, Ordering::SeqCst, Ordering::SeqCst);
+    let _ = rustix::thread::futex::wake(stage, rustix::thread::futex::Flags::empty(), 1);
+}
+
+extern "C" fn child_main(shared: *mut c_void) -> c_int {
+    // SAFETY: `shared` outlives the child's time in our memory. Everything called here is a bare system call, on
+    // pointers into `shared` or this stack. `errno` is the parent thread's, which is waiting whenever it is read.
+    unsafe {
+        let shared = &*shared.cast::<Shared>();
+        let fail = || -> c_int {
+            shared.errno.store(*libc::__errno_location(), Ordering::SeqCst);
+            libc::_exit(127)
+        };
+        // Until a tracer or a lifeline takes over, this is what ends the child with us.
+        libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+        if libc::getppid() != shared.parent {
+            libc::_exit(127);
+        }
+        // A session of its own has no terminal to prompt on, and gets Ctrl-C only from us.
+        libc::setsid();
+        libc::umask(0o022);
+        for (target, source) in (0..).zip(shared.stdio) {
+            libc::dup2(source, target);
+        }
+        for (target, source) in (JOB_SERVER_FD..).zip(&shared.extra) {
+            match source {
+                Some(source) => libc::dup2(source.as_raw_fd(), target).into(),
+                None => libc::syscall(libc::SYS_close, target),
+            };
+        }
+        libc::syscall(libc::SYS_close_range, 3, JOB_SERVER_FD - 1, 0);
+        libc::syscall(libc::SYS_close_range, LIFELINE_FD + 1, c_int::MAX, 0);
+        if libc::chdir(shared.texts[1].as_ptr()) != 0 {
+            return fail();
+        }
+        advance(&shared.stage, STARTING, READY);
+        for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGPIPE, libc::SIGXFSZ] {
+            libc::signal(signal, libc::SIG_DFL);
+        }
+        wait_while(&shared.stage, READY);
+
+        libc::prctl(libc::PR_SET_PDEATHSIG, 0);
+        let nothing: libc::sigset_t = std::mem::zeroed();
+        libc::sigprocmask(libc::SIG_SETMASK, &nothing, std::ptr::null_mut());
+        if let Some(filter) = &shared.filter {
+            // Without `SPEC_ALLOW`, some kernels slow every filtered process with speculation barriers.
+            let install = || {
+                libc::syscall(
+                    libc::SYS_seccomp,
+                    libc::SECCOMP_SET_MODE_FILTER,
+                    libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW,
+                    filter,
+                )
+            };
+            if libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 || install() != 0 {
+                return fail();
+            }
+        }
+        libc::execve(shared.texts[0].as_ptr(), shared.arguments.as_ptr(), shared.environment.as_ptr());
+        fail()
+    }
+}

@@ -1,0 +1,161 @@
+//! The one description of a node's work, which is both hashed into its key and compared to explain a miss.
+
+use super::{Digest, Hasher, Node, Tree};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+/// Changes whenever equal descriptions would no longer mean equal work.
+const FORMAT: &str = "kiln key 1";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Description<'a> {
+    pub name: Cow<'a, str>,
+    pub platform: Cow<'a, str>,
+    /// The digest of `plan`.
+    pub plan_digest: Digest,
+    /// Filled in only when the description is stored or shown.
+    pub plan: String,
+    /// The hash of each `pass_env` value; `None` where it is not set.
+    pub passed: Vec<(String, Option<Digest>)>,
+    /// What `kiln.lock` says.
+    pub pin: Option<String>,
+    /// The digest of `input_files`.
+    pub inputs: Digest,
+    pub input_files: Arc<Tree>,
+    /// The tree of each source folder.
+    pub folders: Vec<(Cow<'a, str>, Digest)>,
+    /// For each dependency, its result together with its exports and what it carries.
+    pub deps: Vec<(Cow<'a, str>, Digest)>,
+}
+
+/// One way in which two descriptions differ.
+pub enum Difference {
+    Said(String),
+    /// A source folder or a dependency, whose two digests may be trees that say more.
+    Tree {
+        what: String,
+        old: Digest,
+        new: Digest,
+    },
+}
+
+impl Description<'_> {
+    pub fn key(&self) -> Digest {
+        let mut hasher = Hasher::default();
+        hasher.field(FORMAT).field(&*self.name).field(&*self.platform).digest(&self.plan_digest).digest(&self.inputs);
+        hasher.field(self.pin.as_deref().unwrap_or(""));
+        // The plan fixes the names and the lengths of these lists.
+        for (_, value) in &self.passed {
+            hasher.digest(&value.unwrap_or_default());
+        }
+        for (_, digest) in self.folders.iter().chain(&self.deps) {
+            hasher.digest(digest);
+        }
+        hasher.finish()
+    }
+
+    pub fn with_plan_of(mut self, node: &Node) -> Self {
+        self.plan = node.public_plan().into_owned();
+        self
+    }
+
+    /// The plan as one line for each value.
+    pub fn plan_lines(&self) -> BTreeMap<String, String> {
+        let mut lines = BTreeMap::new();
+        flatten(String::new(), &serde_json::from_str(&self.plan).unwrap_or_default(), &mut lines);
+        lines
+    }
+
+    pub fn differences_from(&self, old: &Description) -> Vec<Difference> {
+        let mut said = Vec::new();
+        if self.platform != old.platform {
+            said.push(format!("the platform changed from {} to {}", old.platform, self.platform));
+        }
+        let (before, after) = (old.plan_lines(), self.plan_lines());
+        for (label, value) in &after {
+            match before.get(label) {
+                None => said.push(format!(
+                    "{label} was added{}",
+                    brief(value).map_or(String::new(), |value| format!(": {value}"))
+                )),
+                Some(earlier) if earlier != value => said.push(changed(label, earlier, value)),
+                Some(_) => {}
+            }
+        }
+        said.extend(
+            before.keys().filter(|label| !after.contains_key(*label)).map(|label| format!("{label} was removed")),
+        );
+        if said.is_empty() && self.plan_digest != old.plan_digest {
+            said.push("the order of its arguments changed".to_owned());
+        }
+        for (name, value) in &self.passed {
+            if old.passed.iter().any(|(earlier_name, earlier)| earlier_name == name && earlier != value) {
+                said.push(format!("the variable {name} changed"));
+            }
+        }
+        if let (Some(earlier), Some(pin)) = (&old.pin, &self.pin)
+            && earlier != pin
+        {
+            said.push(changed("its pin in kiln.lock", earlier, pin));
+        }
+        let files =
+            self.input_files.changes_from(&old.input_files).filter(|(path, _)| self.input_files.below(path).is_empty());
+        said.extend(files.map(|(path, how)| format!("input {path} {how}")));
+
+        let mut differences: Vec<_> = said.into_iter().map(Difference::Said).collect();
+        for (kind, now, earlier) in [("source", &self.folders, &old.folders), ("dependency", &self.deps, &old.deps)] {
+            let earlier: super::Map<&str, Digest> = earlier.iter().map(|(name, digest)| (&**name, *digest)).collect();
+            for (name, new) in now {
+                if let Some(&old) = earlier.get(&**name).filter(|old| *old != new) {
+                    differences.push(Difference::Tree { what: format!("{kind} {name}"), old, new: *new });
+                }
+            }
+        }
+        differences
+    }
+}
+
+fn brief(value: &str) -> Option<&str> {
+    (value.len() <= 64 && !value.is_empty() && !value.trim_end().contains('\n')).then_some(value.trim_end())
+}
+
+fn changed(label: &str, old: &str, new: &str) -> String {
+    match (brief(old), brief(new)) {
+        (Some(old), Some(new)) => format!("{label} changed from `{old}` to `{new}`"),
+        _ => format!("{label} changed"),
+    }
+}
+
+/// Labels values by what they are and not by position, so that one new option reads as one change.
+fn flatten(label: String, value: &Value, lines: &mut BTreeMap<String, String>) {
+    let nested = |part: &str| if label.is_empty() { part.to_owned() } else { format!("{label} {part}") };
+    match value {
+        Value::Object(fields) => {
+            for (name, value) in fields.iter().filter(|(name, _)| *name != "label") {
+                let silent =
+                    matches!(name.as_str(), "action" | "commands" | "steps" | "args" | "text" | "node" | "folder")
+                        && label != "env";
+                flatten(if silent { label.clone() } else { nested(name) }, value, lines);
+            }
+        }
+        Value::Array(items) => {
+            for (index, item) in items.iter().enumerate() {
+                match (item.as_str(), item.get("label").and_then(Value::as_str)) {
+                    (Some(_), _) if label.ends_with("values") => flatten(nested(&(index + 1).to_string()), item, lines),
+                    (Some(text), _) => {
+                        let (name, value) = text.split_once('=').unwrap_or((text, ""));
+                        lines.insert(nested(name), value.to_owned());
+                    }
+                    (None, Some(step)) => flatten(nested(step), item, lines),
+                    (None, None) if items.len() == 1 => flatten(label.clone(), item, lines),
+                    (None, None) => flatten(nested(&(index + 1).to_string()), item, lines),
+                }
+            }
+        }
+        Value::String(text) => drop(lines.insert(label, text.clone())),
+        other => drop(lines.insert(label, other.to_string())),
+    }
+}

@@ -1,0 +1,68 @@
+//! BLAKE3 digests.
+
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Digest(pub [u8; 32]);
+
+impl Digest {
+    pub fn of(bytes: &[u8]) -> Digest {
+        blake3::hash(bytes).into()
+    }
+
+    pub fn parse(text: &str) -> Option<Digest> {
+        blake3::Hash::from_hex(text).ok().map(Digest::from)
+    }
+
+    /// Enough of the digest for a person to tell two apart.
+    pub fn short(&self) -> String {
+        hex::encode(&self.0[..6])
+    }
+}
+
+impl From<blake3::Hash> for Digest {
+    fn from(hash: blake3::Hash) -> Self {
+        Digest(hash.into())
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&blake3::Hash::from_bytes(self.0).to_hex())
+    }
+}
+
+impl fmt::Debug for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.short())
+    }
+}
+
+/// Hashes a sequence of fields so that no two sequences give the same input.
+///
+/// Fields are gathered first, since BLAKE3 is several times faster on one long input than on many short ones.
+pub struct Hasher(Vec<u8>);
+
+impl Default for Hasher {
+    fn default() -> Self {
+        Hasher(Vec::with_capacity(512))
+    }
+}
+
+impl Hasher {
+    pub fn field(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
+        let bytes = bytes.as_ref();
+        self.0.extend((bytes.len() as u32).to_le_bytes());
+        self.0.extend(bytes);
+        self
+    }
+
+    pub fn digest(&mut self, digest: &Digest) -> &mut Self {
+        self.field(digest.0)
+    }
+
+    pub fn finish(&self) -> Digest {
+        Digest::of(&self.0)
+    }
+}

@@ -1,0 +1,173 @@
+//! The checked, expanded graph. It does not change during a build.
+
+use super::plan::{Plan, Settings, Source};
+use super::{Digest, secrets};
+use serde::{Deserialize, Serialize};
+
+/// An index into [`Graph::nodes`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NodeId(pub u32);
+
+impl NodeId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Graph {
+    /// In the order of the file.
+    pub nodes: Vec<Node>,
+    /// Every node, after all that it needs.
+    pub order: Vec<NodeId>,
+    pub default: Vec<NodeId>,
+    /// Names that stand for several instances of a matrix, or for none because they are off.
+    pub groups: Vec<(String, Vec<NodeId>)>,
+    pub cache: Option<String>,
+    pub host_ignore: Vec<String>,
+    /// URL prefixes and what is fetched in their place.
+    pub mirrors: Vec<(String, String)>,
+}
+
+/// What deciding on a hit needs is decoded; the plan stays text until the node has to run.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Node {
+    pub name: String,
+    pub kind: String,
+    pub edges: Vec<Edge>,
+    pub inputs: Vec<String>,
+    pub folders: Vec<Folder>,
+    pub pass_env: Vec<String>,
+    pub plan_digest: Digest,
+    pub exports_digest: Option<Digest>,
+    pub alias_of: Option<NodeId>,
+    /// `cache: false`
+    pub always_runs: bool,
+    /// `trace: false`
+    pub untraced: bool,
+    pub pinned: bool,
+    /// It calls `read()`, so its plan is known only once its dependencies are.
+    pub late: bool,
+    /// Boolean params for which a cached result with more of them on will do.
+    pub accept_more: Vec<String>,
+    plan: String,
+    settings: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Edge {
+    pub to: NodeId,
+    pub role: Role,
+}
+
+/// How a node uses another, from the most to the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Role {
+    /// In the key, and present in `out/` while the node runs.
+    Dep,
+    /// In the key, and read from the store.
+    Tree,
+    /// Only the text that `read()` gave is in the key.
+    Read,
+}
+
+/// A folder of the user's that a node takes as a tree.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Folder {
+    pub path: String,
+    pub gitignore: bool,
+}
+
+impl Folder {
+    pub fn of(source: &Source) -> Option<Folder> {
+        match source {
+            Source::Node(_) => None,
+            Source::Folder(path) => Some(Folder { path: path.clone(), gitignore: true }),
+            Source::WholeFolder(path) => Some(Folder { path: path.clone(), gitignore: false }),
+        }
+    }
+}
+
+impl Node {
+    /// A node without edges.
+    pub fn new(name: &str, kind: &str, plan: &Plan, settings: &Settings) -> Node {
+        let mut node = Node {
+            name: name.to_owned(),
+            kind: kind.to_owned(),
+            inputs: plan.inputs.clone(),
+            pass_env: plan.pass_env.clone(),
+            exports_digest: (!settings.exports.is_empty())
+                .then(|| Digest::of(secrets::strip_credentials(&json(&settings.exports)).as_bytes())),
+            pinned: plan.is_pinned(),
+            plan: json(plan),
+            settings: if *settings == Settings::default() { String::new() } else { json(settings) },
+            ..Node::default()
+        };
+        for folder in plan.sources().iter().filter_map(Folder::of) {
+            if !node.folders.contains(&folder) {
+                node.folders.push(folder);
+            }
+        }
+        node.plan_digest = Digest::of(node.public_plan().as_bytes());
+        node
+    }
+
+    pub fn plan(&self) -> Plan {
+        serde_json::from_str(&self.plan).expect("a node holds the JSON of a plan")
+    }
+
+    pub fn settings(&self) -> Settings {
+        if self.settings.is_empty() {
+            return Settings::default();
+        }
+        serde_json::from_str(&self.settings).expect("a node holds the JSON of its settings")
+    }
+
+    /// The plan as it is hashed and stored: JSON, without the credentials in its URLs.
+    pub fn public_plan(&self) -> std::borrow::Cow<'_, str> {
+        secrets::strip_credentials(&self.plan)
+    }
+
+    /// The text in which URLs with credentials may stand.
+    pub fn texts(&self) -> [&str; 2] {
+        [&self.plan, &self.settings]
+    }
+}
+
+fn json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("plans have only text keys")
+}
+
+impl std::ops::Index<NodeId> for Graph {
+    type Output = Node;
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id.index()]
+    }
+}
+
+impl Graph {
+    pub fn ids(&self) -> impl Iterator<Item = NodeId> + use<> {
+        (0..self.nodes.len() as u32).map(NodeId)
+    }
+
+    pub fn find(&self, name: &str) -> Option<NodeId> {
+        self.ids().find(|&id| self[id].name == name)
+    }
+
+    /// The targets and all that they need, dependencies first.
+    pub fn needed_for(&self, targets: &[NodeId]) -> Vec<NodeId> {
+        let mut needed = vec![false; self.nodes.len()];
+        targets.iter().for_each(|target| needed[target.index()] = true);
+        for &id in self.order.iter().rev() {
+            if needed[id.index()] {
+                self[id].edges.iter().for_each(|edge| needed[edge.to.index()] = true);
+            }
+        }
+        self.order.iter().copied().filter(|id| needed[id.index()]).collect()
+    }
+}
+
+/// Whether a byte can be part of a node's name.
+pub fn is_name_byte(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-' | b'.' | b'+' | 0x80..)
+}

@@ -1,0 +1,76 @@
+//! The data that every other module shares. Nothing here does I/O.
+
+mod bytes;
+mod description;
+mod digest;
+mod event;
+mod graph;
+mod pattern;
+pub mod plan;
+mod record;
+pub mod secrets;
+mod tree;
+
+pub use bytes::Bytes;
+pub use description::{Description, Difference};
+pub use digest::{Digest, Hasher};
+pub use event::{Event, Failure, Listener, Status};
+pub use graph::{Edge, Folder, Graph, Node, NodeId, Role, is_name_byte};
+pub use pattern::{Pattern, Selection};
+pub use record::{Fact, Probe, Record, Seen, Tie};
+pub use tree::{Entry, File, Item, OUT_PLACEHOLDER, Place, Pointers, Tree};
+
+pub type Map<K, V> = foldhash::HashMap<K, V>;
+pub type Set<T> = foldhash::HashSet<T>;
+
+/// A wrong pipeline or call, as opposed to a build that failed. The program exits with 2.
+#[derive(Debug)]
+pub struct Misuse(pub String);
+
+impl std::fmt::Display for Misuse {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Misuse {}
+
+/// A file or folder that a node names and that is not there. `written` finds the place in the pipeline.
+#[derive(Debug)]
+pub struct MissingInput {
+    pub node: String,
+    pub written: String,
+    pub message: String,
+}
+
+impl std::fmt::Display for MissingInput {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for MissingInput {}
+
+/// "did you mean `x`?" for the closest candidate, else a short list of what there is.
+pub fn suggest<'a>(wrong: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
+    let mut candidates: Vec<&str> = candidates.into_iter().collect();
+    candidates.sort_unstable();
+    candidates.dedup();
+    let wrong = wrong.to_lowercase();
+    let closest = candidates
+        .iter()
+        .map(|name| (strsim::damerau_levenshtein(&wrong, &name.to_lowercase()), name))
+        .min()
+        .filter(|(distance, _)| *distance <= (wrong.len() + 1) / 3);
+    match closest {
+        Some((_, name)) => format!("did you mean `{name}`?"),
+        None if candidates.is_empty() => "there are none".to_owned(),
+        None if candidates.len() > 40 => format!("none of the {} names is close", candidates.len()),
+        None => format!("expected one of: {}", candidates.join(", ")),
+    }
+}
+
+/// The text of a file as an editor may have saved it, without its byte-order mark.
+pub fn without_bom(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes)
+}

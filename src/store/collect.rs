@@ -1,0 +1,195 @@
+//! Keeps the cache within its size, by dropping what was used longest ago.
+//!
+//! Builds never wait for this. What they wrote or used since they began is spared, and if a race still takes
+//! something from one, it finds that out on reading and builds the node again.
+
+use super::{Area, KeyEntry, Store};
+use crate::disk;
+use crate::model::{Map, Set};
+use anyhow::Result;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
+use std::time::{Duration, SystemTime};
+
+/// Collection that a build starts goes this far below the cap, so that the next build need not collect too.
+const SLACK: f64 = 0.9;
+
+#[derive(Default, serde::Serialize)]
+pub struct Usage {
+    pub keys: usize,
+    pub results: usize,
+    pub result_bytes: u64,
+    pub git_bytes: u64,
+    pub download_bytes: u64,
+}
+
+#[derive(Default)]
+pub struct Collected {
+    pub freed: u64,
+    pub left: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Object {
+    size: u64,
+    used: SystemTime,
+}
+
+impl Store {
+    pub(super) fn objects_in(&self, area: &str) -> impl Iterator<Item = PathBuf> + use<> {
+        disk::children(&self.root.join(area)).flat_map(|folder| disk::children(&folder))
+    }
+
+    pub fn usage(&self) -> Usage {
+        let size = |area: &str| disk::size(&self.root.join(area));
+        Usage {
+            keys: self.objects_in("records").count(),
+            results: self.objects_in("trees").count(),
+            result_bytes: ["records", "facts", "trees", "packs", "blobs"].into_iter().map(size).sum(),
+            git_bytes: size(Area::Git.name()),
+            download_bytes: size(Area::Downloads.name()),
+        }
+    }
+
+    /// Ends this process's lease, adds what it wrote to the running total, and collects if that passes `cap`.
+    pub fn keep_within(&self, cap: u64) -> Result<Option<Collected>> {
+        let added = self.added.swap(0, Ordering::Relaxed);
+        if added == 0 {
+            return Ok(None);
+        }
+        if let Some(lease) = self.lease.get() {
+            lease.file.as_file().unlock()?;
+        }
+        let lock = self.lock_collection()?;
+        let total = disk::read_sealed::<u64>(&self.root.join("size")).map_or_else(
+            || {
+                let usage = self.usage();
+                usage.result_bytes + usage.git_bytes + usage.download_bytes
+            },
+            |known| known + added,
+        );
+        self.set_total(total)?;
+        drop(lock);
+        if total > cap { self.collect((cap as f64 * SLACK) as u64).map(Some) } else { Ok(None) }
+    }
+
+    fn lock_collection(&self) -> Result<std::fs::File> {
+        let lock = disk::lock_file(&self.root.join("collect.lock"))?;
+        lock.lock()?;
+        Ok(lock)
+    }
+
+    fn set_total(&self, total: u64) -> Result<()> {
+        // Written in place under the lock. A torn write only makes the next build add the sizes up.
+        let file = disk::lock_file(&self.root.join("size"))?;
+        let sealed = disk::seal(&total);
+        std::os::unix::fs::FileExt::write_all_at(&file, &sealed, 0)?;
+        Ok(file.set_len(sealed.len() as u64)?)
+    }
+
+    pub fn collect(&self, max_size: u64) -> Result<Collected> {
+        let _lock = self.lock_collection()?;
+        let spared_since = self.oldest_running_build();
+        let describe = |path: PathBuf| {
+            let metadata = path.metadata().ok()?;
+            Some((path, Object { size: metadata.len(), used: metadata.modified().ok()? }))
+        };
+        let mut doomed: Map<PathBuf, Object> = ["facts", "trees", "packs", "blobs"]
+            .into_iter()
+            .flat_map(|area| self.objects_in(area))
+            .filter_map(describe)
+            .collect();
+        let mut units: Vec<(PathBuf, Object)> = self.objects_in("records").filter_map(describe).collect();
+        for area in [Area::Git, Area::Downloads] {
+            let locks = disk::children(&self.root.join(area.name())).filter(|path| is_lock(path)).filter_map(describe);
+            units.extend(
+                locks.map(|(lock, object)| {
+                    (lock.clone(), Object { size: disk::size(&lock.with_extension("")), ..object })
+                }),
+            );
+        }
+        units.sort_by_key(|(_, object)| std::cmp::Reverse(object.used));
+
+        let mut collected = Collected::default();
+        for (path, unit) in units {
+            let parts = if is_lock(&path) { Set::default() } else { self.parts_of(&path) };
+            let size = unit.size + parts.iter().filter_map(|part| doomed.get(part)).map(|part| part.size).sum::<u64>();
+            if collected.left + size > max_size && remove_unit(&path, spared_since)? {
+                collected.freed += unit.size;
+            } else {
+                collected.left += size;
+                parts.iter().for_each(|part| _ = doomed.remove(part));
+            }
+        }
+        for (path, object) in doomed {
+            let is_gone = !used_since(&path, spared_since) && std::fs::remove_file(&path).is_ok();
+            *(if is_gone { &mut collected.freed } else { &mut collected.left }) += object.size;
+        }
+        self.set_total(collected.left)?;
+        Ok(collected)
+    }
+
+    /// Every object that a key's records need.
+    fn parts_of(&self, entry: &Path) -> Set<PathBuf> {
+        let mut parts = Set::default();
+        for record in disk::read_sealed::<KeyEntry>(entry).unwrap_or_default().records {
+            parts.extend(record.host_facts.map(|facts| self.object("facts", facts)));
+            if parts.insert(self.object("trees", record.result)) {
+                parts.extend(self.tree(record.result).iter().flat_map(|tree| self.holders(tree)));
+            }
+        }
+        parts
+    }
+
+    /// When the oldest build that still runs began, by the cache's own clock. Clears up after dead ones.
+    fn oldest_running_build(&self) -> SystemTime {
+        let now_path = self.root.join("collect.lock");
+        super::touch(&now_path);
+        let now = modified(&now_path).unwrap_or_else(SystemTime::now);
+        // A scratch folder is made after its lease, so listing these first cannot miss a new lease.
+        let mut scratch: Set<PathBuf> = disk::children(&self.root.join("tmp")).collect();
+        let mut oldest = now;
+        for lease in disk::children(&self.root.join("leases")) {
+            if std::fs::File::open(&lease).is_ok_and(|file| file.try_lock().is_ok()) {
+                let _ = std::fs::remove_file(&lease);
+            } else {
+                oldest = oldest.min(modified(&lease).unwrap_or(now));
+                scratch.remove(&self.root.join("tmp").join(lease.file_name().unwrap_or_default()));
+            }
+        }
+        // A plain file there is a lease in the making.
+        for path in scratch.iter().filter(|path| path.is_dir() || !used_since(path, now - Duration::from_secs(3600))) {
+            let _ = disk::remove(path);
+        }
+        oldest
+    }
+}
+
+fn is_lock(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "lock")
+}
+
+fn modified(path: &Path) -> Option<SystemTime> {
+    path.metadata().ok()?.modified().ok()
+}
+
+fn used_since(path: &Path, time: SystemTime) -> bool {
+    modified(path).is_some_and(|used| used >= time)
+}
+
+/// Removes a key's records or a kept folder, unless a running build uses it.
+fn remove_unit(path: &Path, spared_since: SystemTime) -> Result<bool> {
+    if !is_lock(path) {
+        return Ok(!used_since(path, spared_since) && std::fs::remove_file(path).is_ok());
+    }
+    let lock = disk::lock_file(path)?;
+    if lock.try_lock().is_err() {
+        return Ok(false);
+    }
+    // Moved first, so that a kill cannot leave half a git mirror under its name.
+    let (folder, aside) = (path.with_extension(""), path.with_extension("removed"));
+    disk::remove(&aside)?;
+    let _ = std::fs::rename(folder, &aside);
+    disk::remove(&aside)?;
+    Ok(true)
+}

@@ -1,0 +1,42 @@
+//! Remembered hashes: a file is read only if its stamp is new, or was too fresh to trust.
+
+use super::{Stamp, Stat, Workspace};
+use crate::disk;
+use crate::model::Digest;
+use rustix::fs::{Mode, OFlags};
+use std::io;
+use std::path::Path;
+
+impl Workspace {
+    /// A relative path starts at the project.
+    pub fn stat(&self, path: &Path, follow: bool) -> io::Result<Stat> {
+        Stat::at(&self.project_handle, if path.as_os_str().is_empty() { Path::new(".") } else { path }, follow)
+    }
+
+    /// The digest of the regular file at `path`, whose stamp was just taken.
+    pub fn hash(&self, path: &Path, stamp: Stamp) -> io::Result<Digest> {
+        let key = path.as_os_str().as_encoded_bytes();
+        if let Some((_, digest)) = self.hashes.get(key).filter(|(known, _)| *known == stamp) {
+            return Ok(digest);
+        }
+        let is_settled = stamp.is_settled(Stamp::now());
+        let file = rustix::fs::openat(
+            &self.project_handle,
+            path,
+            OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK,
+            Mode::empty(),
+        )?;
+        let digest = disk::hash(std::fs::File::from(file), stamp.size)?;
+        if is_settled {
+            self.hashes.note(key, &(stamp, digest)).map_err(io::Error::other)?;
+        }
+        Ok(digest)
+    }
+
+    /// Reads the ledgers that every build needs, on this thread.
+    pub fn preload(&self) {
+        self.hashes.preload();
+        self.journal.preload();
+        self.mirrors.preload();
+    }
+}

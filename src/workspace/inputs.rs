@@ -1,0 +1,176 @@
+//! Finds and hashes the user's files: a node's `inputs`, and folders that serve as a source.
+
+use super::{Kind, Stamp, Workspace};
+use crate::model::{Bytes, Digest, Entry, File, Folder, Hasher, Item, MissingInput, Pattern, Place, Selection, Tree};
+use crate::parallel;
+use anyhow::{Context, Result, bail};
+use std::path::Path;
+
+/// The user's files at one moment. Their content is not stored.
+#[derive(Default)]
+pub struct Scan {
+    pub tree: std::sync::Arc<Tree>,
+    pub digest: Digest,
+    stamps: Vec<(Bytes, Stamp)>,
+}
+
+impl Scan {
+    /// A path that differs from an earlier scan, or was written to since even if it reads the same.
+    pub fn disturbed_since(&self, earlier: &Scan) -> Option<Bytes> {
+        let changed = self.tree.changes_from(&earlier.tree).map(|(path, _)| path).next();
+        let written =
+            || self.stamps.iter().zip(&earlier.stamps).find(|(now, then)| now != then).map(|((path, _), _)| path);
+        changed.or_else(written).cloned()
+    }
+
+    fn new(found: Vec<Option<(Entry, Stamp)>>) -> Scan {
+        let found = found.into_iter().flatten();
+        let mut stamps = Vec::new();
+        let entries = found.map(|(entry, stamp)| {
+            if !matches!(entry.item, Item::Folder) {
+                stamps.push((entry.path.clone(), stamp));
+            }
+            entry
+        });
+        let tree = Tree::new(entries.collect());
+        Scan { digest: tree.digest(), tree: tree.into(), stamps }
+    }
+}
+
+impl Workspace {
+    /// Paths in the tree are as the patterns give them, so usually relative to the project.
+    pub fn scan_inputs(&self, patterns: &[String]) -> Result<Scan> {
+        let selection = Selection::new(patterns)?;
+        let mut paths = Vec::new();
+        for pattern in &selection.included {
+            let before = paths.len();
+            self.find(pattern, &selection, &mut paths)?;
+            if paths.len() == before {
+                bail!(missing(
+                    &pattern.text,
+                    format!("the input `{}` matches no file; paths start at {}", pattern.text, self.project)
+                ));
+            }
+        }
+        paths.sort_unstable();
+        paths.dedup();
+        let found: Result<_> = parallel::map(&paths, parallel::MANY, |path| self.describe(path, path.as_path(), true));
+        Ok(Scan::new(found?))
+    }
+
+    fn find(&self, pattern: &Pattern, selection: &Selection, paths: &mut Vec<Bytes>) -> Result<()> {
+        let base = Bytes::from(pattern.base.as_str());
+        match self.stat(base.as_path(), true).or_else(|_| self.stat(base.as_path(), false)) {
+            Ok(stat) if stat.kind == Kind::Folder => {}
+            Ok(_) => {
+                paths.extend((!pattern.has_wildcard() && !selection.excludes(&base)).then_some(base));
+                return Ok(());
+            }
+            Err(_) => return Ok(()),
+        }
+        let root = fs_err::canonicalize(base.under(self.project.as_std_path()))?;
+        let named = |path: &Path| Bytes::join(&base, &Bytes::from(path.strip_prefix(&root).unwrap_or(path)));
+        let mut walk = walkdir::WalkDir::new(&root).into_iter();
+        while let Some(entry) = walk.next() {
+            let entry = entry?;
+            let path = named(entry.path());
+            let is_left_out = (entry.depth() > 0 && self.is_never_input(entry.path())) || selection.excludes(&path);
+            if entry.file_type().is_dir() && (is_left_out || !pattern.reaches_into(&path)) {
+                walk.skip_current_dir();
+            }
+            if !is_left_out && pattern.covers(&path) {
+                paths.push(path);
+            }
+        }
+        Ok(())
+    }
+
+    /// Paths in the tree are relative to the folder.
+    pub fn scan_folder(&self, folder: &Folder) -> Result<Scan> {
+        let root = self.folder_path(folder)?;
+        let mut walk = ignore::WalkBuilder::new(&root);
+        walk.standard_filters(false).git_ignore(folder.gitignore).require_git(false);
+        let never = [self.out.clone(), self.cache.clone(), self.project.join("kiln.lock").into()];
+        walk.filter_entry(move |entry| {
+            !matches!(entry.file_name().as_encoded_bytes(), b".git" | b"__pycache__")
+                && !never.iter().any(|path| path.as_os_str() == entry.path())
+        });
+        let mut paths = Vec::new();
+        for entry in walk.build().skip(1) {
+            paths.push(entry?.into_path());
+        }
+        paths.sort_unstable_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
+        let within = |path: &Path| {
+            Bytes::from(
+                Bytes::inside(root.as_os_str().as_encoded_bytes(), path.as_os_str().as_encoded_bytes())
+                    .unwrap_or_default(),
+            )
+        };
+        let found: Result<_> = parallel::map(&paths, parallel::MANY, |path| self.describe(&within(path), path, false));
+        Ok(Scan::new(found?))
+    }
+
+    /// The real path of a source folder.
+    pub fn folder_path(&self, folder: &Folder) -> Result<std::path::PathBuf> {
+        let path = match (folder.path.strip_prefix("~/"), std::env::home_dir()) {
+            (Some(rest), Some(home)) => home.join(rest),
+            _ => self.project.as_std_path().join(&folder.path),
+        };
+        let real = path.canonicalize().ok().filter(|real| real.is_dir());
+        let real = real.ok_or_else(|| {
+            missing(&folder.path, format!("there is no folder `{}`; paths start at {}", folder.path, self.project))
+        })?;
+        if real.starts_with(&self.out) {
+            bail!(missing(
+                &folder.path,
+                format!("{} is inside out/; name the node that makes it instead", real.display())
+            ));
+        }
+        Ok(real)
+    }
+
+    /// With `through_links`, a link to a file counts by that file's content as well as by its target.
+    fn describe(&self, name: &Bytes, path: &Path, through_links: bool) -> Result<Option<(Entry, Stamp)>> {
+        let context = || format!("cannot read {}", path.display());
+        let file = |digest, size, kind| {
+            Item::File(File {
+                digest,
+                size,
+                executable: kind == Kind::Executable,
+                relocatable: false,
+                place: Place::Nowhere,
+                pointers: None,
+            })
+        };
+        let stat = match self.stat(path, false) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+            stat => stat.with_context(context)?,
+        };
+        let (item, stamp) = match stat.kind {
+            Kind::Special => return Ok(None),
+            Kind::Folder => (Item::Folder, stat.stamp),
+            Kind::File | Kind::Executable => {
+                (file(self.hash(path, stat.stamp).with_context(context)?, stat.stamp.size, stat.kind), stat.stamp)
+            }
+            Kind::Link => {
+                let target = Bytes::from(fs_err::read_link(self.project.as_std_path().join(path))?.as_path());
+                match self.stat(path, true) {
+                    Ok(end) if through_links && end.kind.is_file() => {
+                        let content = self.hash(path, end.stamp).with_context(context)?;
+                        (
+                            file(Hasher::default().field(&*target).digest(&content).finish(), end.stamp.size, end.kind),
+                            end.stamp,
+                        )
+                    }
+                    _ => (Item::Link(target), stat.stamp),
+                }
+            }
+        };
+        Ok(Some((Entry { path: name.clone(), item }, stamp)))
+    }
+}
+
+/// The caller knows the node, and fills it in.
+fn missing(written: &str, message: String) -> MissingInput {
+    MissingInput { node: String::new(), written: written.to_owned(), message }
+}

@@ -1,0 +1,222 @@
+//! Brings a folder to a tree, writing only what differs and losing nothing that a person did there.
+
+use super::mirror::{Found, Mirror, Placed, Survey};
+use super::{Kind, Stamp, Stat, Workspace, stamp};
+use crate::model::{Bytes, Digest, Item, Set, Tree};
+use crate::store::Reader;
+use crate::{disk, parallel};
+use anyhow::{Context, Result};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+/// What to do with files that kiln did not put in the folder.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Strangers {
+    /// In a result they are a person's.
+    Rescue,
+    /// In a source copy they are a build's.
+    Delete,
+    Keep,
+}
+
+/// One entry to write, and the time that it had before with the same content.
+struct Task<'a> {
+    index: usize,
+    item: &'a Item,
+    old_time: Option<i64>,
+}
+
+impl Workspace {
+    /// Moves edited files, and strangers if asked, to `rescued/`, and says so.
+    pub(super) fn rescue(
+        &self,
+        node: &str,
+        folder: &Path,
+        mirror: &Mirror,
+        survey: &Survey,
+        strangers: Strangers,
+    ) -> Result<()> {
+        let edited = mirror
+            .entries
+            .iter()
+            .zip(&survey.found)
+            .filter(|(_, found)| **found == Found::Edited)
+            .map(|(placed, _)| &placed.path);
+        let paths: Vec<&Bytes> =
+            edited.chain(survey.strangers.iter().filter(|_| strangers == Strangers::Rescue)).collect();
+        let Some(first) = paths.first() else { return Ok(()) };
+        let time = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string().replace(':', "");
+        let names = (1..).map(|count| {
+            self.own("rescued").join(node).join(if count == 1 { time.clone() } else { format!("{time}-{count}") })
+        });
+        let shelter =
+            names.into_iter().find(|path| path.symlink_metadata().is_err()).expect("there is always a free name");
+        for path in &paths {
+            let target = path.under(&shelter);
+            disk::with_parents(&target, || fs_err::rename(path.under(folder), &target))?;
+        }
+        let others = if paths.len() > 1 { format!(" and {} more", paths.len() - 1) } else { String::new() };
+        let (what, place) = (Self::shown(&first.under(folder)), Self::shown(&shelter));
+        self.listener.note(Some(node), &format!("{what}{others} changed outside kiln; rescued to {place}"));
+        Ok(())
+    }
+
+    /// Call [`Workspace::rescue`] first: what the survey did not find intact is overwritten.
+    pub(super) fn sync(
+        &self,
+        folder: &Path,
+        (old, survey): (&Mirror, &Survey),
+        (digest, wanted): (Digest, &Tree),
+        strangers: Strangers,
+        reader: &Reader,
+    ) -> Result<Mirror> {
+        let moved = old.project != self.project;
+        let items = [(&b""[..], &Item::Folder)]
+            .into_iter()
+            .chain(wanted.entries().iter().map(|entry| (&entry.path[..], &entry.item)));
+        let mut entries = Vec::with_capacity(wanted.entries().len() + 1);
+        let mut tasks = Vec::new();
+        let mut stays = vec![false; old.entries.len()];
+        for (index, (path, item)) in items.enumerate() {
+            let expected = Placed::expected(path, item);
+            let same = old.position(path).filter(|&at| {
+                let placed = &old.entries[at];
+                (placed.kind, placed.content) == (expected.kind, expected.content)
+                    && !(moved && placed.relocated.is_some())
+            });
+            match same {
+                Some(at) if survey.found[at] == Found::Intact => {
+                    stays[at] = true;
+                    entries.push(old.entries[at].clone());
+                }
+                _ => {
+                    // An inner build may have used an edited file, so what replaces that one must look new.
+                    let unedited = same
+                        .filter(|&at| survey.found[at] == Found::Missing && old.entries[at].stamp != Stamp::default());
+                    tasks.push(Task { index, item, old_time: unedited.map(|at| old.entries[at].stamp.modified) });
+                    entries.push(expected);
+                }
+            }
+        }
+
+        let outdated = old
+            .entries
+            .iter()
+            .zip(&survey.found)
+            .zip(&stays)
+            .filter(|((_, found), stays)| **found == Found::Intact && !**stays);
+        let unwanted =
+            survey.strangers.iter().filter(|path| strangers != Strangers::Keep || wanted.get(path).is_some());
+        let mut removed: Set<&[u8]> = Set::default();
+        let mut doomed = Vec::new();
+        for path in outdated.map(|((placed, _), _)| &placed.path).chain(unwanted) {
+            if !removed.contains(Bytes::split(path).0) {
+                doomed.push(path);
+            }
+            removed.insert(path);
+        }
+        parallel::map::<_, _, Result<()>>(&doomed, parallel::MANY, |path| disk::remove(&path.under(folder)))?;
+
+        // Threads take whole folders, since the kernel creates one file at a time in each.
+        let (folder_tasks, mut tasks): (Vec<_>, Vec<_>) =
+            tasks.into_iter().partition(|task| matches!(task.item, Item::Folder));
+        let mut levels: Vec<Vec<&Bytes>> = Vec::new();
+        for path in folder_tasks.iter().map(|task| &entries[task.index].path) {
+            let depth = Bytes::folders_above(path).count() + usize::from(!path.is_empty());
+            levels.resize(levels.len().max(depth + 1), Vec::new());
+            levels[depth].push(path);
+        }
+        for level in &levels {
+            parallel::map::<_, _, Result<()>>(level, parallel::MANY, |path| make_folder(&path.under(folder)))?;
+        }
+        let folder_of = |task: &Task| Bytes::split(&entries[task.index].path).0;
+        tasks.sort_by(|a, b| folder_of(a).cmp(folder_of(b)));
+        let is_large = |task: &Task| matches!(task.item, Item::File(file) if file.size > 1 << 20);
+        let enough = if tasks.iter().any(is_large) { 2 } else { parallel::MANY };
+        let written: Result<Vec<_>> = parallel::map(&tasks, enough, |task| {
+            let path = &entries[task.index].path;
+            self.write(path, &path.under(folder), task, reader)
+                .with_context(|| format!("cannot restore {}", Self::shown(&path.under(folder))))
+        });
+
+        let changed = tasks.iter().chain(&folder_tasks).map(|task| &entries[task.index].path).chain(doomed);
+        let mut touched: Set<Bytes> =
+            changed.map(|path| Bytes::split(path).0).collect::<Set<_>>().into_iter().map(Bytes::from).collect();
+        touched.extend(folder_tasks.iter().map(|task| entries[task.index].path.clone()));
+        let now = Stamp::now();
+        for (task, (stamp, relocated)) in tasks.iter().zip(written?) {
+            let placed = &mut entries[task.index];
+            (placed.stamp, placed.relocated, placed.trusted) = (stamp, relocated, stamp.is_settled(now));
+        }
+        for placed in entries.iter_mut().filter(|placed| placed.kind == Kind::Folder && touched.contains(&placed.path))
+        {
+            placed.stamp = Stat::of(&placed.path.under(folder))?.stamp;
+            placed.trusted = placed.stamp.is_settled(now) && strangers != Strangers::Keep;
+        }
+        Ok(Mirror { tree: digest, project: self.project.to_string(), entries })
+    }
+
+    /// Returns the new stamp, and the digest on disk if placeholders made it another.
+    fn write(&self, name: &[u8], path: &Path, task: &Task, reader: &Reader) -> Result<(Stamp, Option<Digest>)> {
+        let file = match task.item {
+            Item::File(file) => file,
+            Item::Link(stored) => {
+                let target = Bytes::from(&*self.relocator.expand_link(stored));
+                std::os::unix::fs::symlink(target.as_path(), path)?;
+                return Ok((Stat::of(path)?.stamp, (target != *stored).then(|| Digest::of(&target))));
+            }
+            Item::Folder => unreachable!("folders are made first"),
+        };
+        let kind = if file.executable { Kind::Executable } else { Kind::File };
+        let mut target = std::fs::File::options().write(true).create_new(true).mode(kind.mode()).open(path)?;
+        let mut relocated = None;
+        if file.relocatable {
+            let text = self.content(name, file, reader)?;
+            target.write_all(&text)?;
+            relocated = Some(Digest::of(&text));
+        } else {
+            reader.fill(file, &mut target)?;
+        }
+        if task.old_time.is_some() {
+            stamp::set_modified(path, task.old_time)?;
+        }
+        Ok((Stat::of_open(&target)?.stamp, relocated))
+    }
+
+    /// A stored file's content as it is on disk in this project.
+    pub fn content(&self, path: &[u8], file: &crate::model::File, reader: &Reader) -> Result<Vec<u8>> {
+        reader.bytes(file).map(|stored| if file.relocatable { self.relocator.expand(path, &stored) } else { stored })
+    }
+
+    /// A digest of the names, kinds and contents in a small folder.
+    pub fn fingerprint(&self, folder: &Path) -> Result<Digest> {
+        let mut hasher = crate::model::Hasher::default();
+        for entry in walkdir::WalkDir::new(folder).sort_by_file_name() {
+            let path = entry?.into_path();
+            let stat = Stat::of(&path)?;
+            hasher
+                .field(&*Bytes::from(path.as_path()))
+                .field([stat.kind as u8])
+                .digest(&Placed::read(&path, &stat).unwrap_or_default());
+        }
+        Ok(hasher.finish())
+    }
+
+    /// Writes a tree into a folder that does not exist yet, and keeps no account of it.
+    pub fn unpack(&self, tree: &Tree, folder: &Path, reader: &Reader) -> Result<()> {
+        self.sync(
+            folder,
+            (&Mirror::default(), &Survey::default()),
+            (Digest::default(), tree),
+            Strangers::Delete,
+            reader,
+        )
+        .map(drop)
+    }
+}
+
+pub(super) fn make_folder(path: &Path) -> Result<()> {
+    let create = || std::fs::DirBuilder::new().mode(Kind::Folder.mode()).create(path);
+    disk::with_parents(path, create).with_context(|| format!("cannot create {}", path.display()))
+}

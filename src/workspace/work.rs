@@ -1,0 +1,234 @@
+//! Work folders: where commands run. Whether one may be reused is for the engine to say.
+//!
+//! A node's folder is always `work/NAME`, so paths in it are the same in every configuration; the previous
+//! configuration waits in `parked/NAME`. Its bookkeeping is in `.kiln/` inside it, and moves with it.
+
+use super::mirror::{Found, Mirror, Placed};
+use super::sync::{Strangers, make_folder};
+use super::{Stat, Workspace};
+use crate::disk;
+use crate::model::{Digest, Item, Tree};
+use crate::store::Store;
+use anyhow::Result;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use std::path::{Path, PathBuf};
+
+const BOOKS: &str = ".kiln";
+const SOURCE: &str = "src";
+const PRIVATE: [&str; 2] = ["home", "tmp"];
+
+pub struct WorkFolder<'a> {
+    workspace: &'a Workspace,
+    node: &'a str,
+    pub path: PathBuf,
+}
+
+/// The source copy of a run that is under way.
+pub struct SourceCopy {
+    pub path: PathBuf,
+    mirror: Mirror,
+}
+
+#[derive(Default)]
+pub(super) struct ScratchPool {
+    idle: Vec<usize>,
+    made: usize,
+}
+
+/// An empty work folder for a node that keeps nothing. Folders are slow to make and remove, so these are reused.
+pub struct Scratch<'a> {
+    workspace: &'a Workspace,
+    number: usize,
+    pub path: PathBuf,
+}
+
+impl Workspace {
+    pub fn work_folder<'a>(&'a self, node: &'a str) -> WorkFolder<'a> {
+        WorkFolder { workspace: self, node, path: self.own("work").join(node) }
+    }
+
+    pub fn parked_folder<'a>(&'a self, node: &'a str) -> WorkFolder<'a> {
+        WorkFolder { workspace: self, node, path: self.own("parked").join(node) }
+    }
+
+    pub fn scratch(&self) -> Result<Scratch<'_>> {
+        let number = {
+            let mut pool = self.idle_scratch.lock().unwrap();
+            pool.idle.pop().unwrap_or_else(|| {
+                pool.made += 1;
+                pool.made
+            })
+        };
+        let scratch = Scratch { workspace: self, number, path: self.own(format!("scratch/{number}")) };
+        self.empty_work_folder(&scratch.path, &[])?;
+        Ok(scratch)
+    }
+
+    /// Leaves only `kept` and the empty private folders.
+    fn empty_work_folder(&self, folder: &Path, kept: &[&str]) -> Result<()> {
+        let mut missing = PRIVATE.to_vec();
+        for path in disk::children(folder) {
+            let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+            if PRIVATE.contains(&name) && is_empty_folder(&path) {
+                missing.retain(|private| *private != name);
+            } else if !kept.contains(&name) {
+                self.trash.take(&path)?;
+            }
+        }
+        missing.into_iter().try_for_each(|name| make_folder(&folder.join(name)))
+    }
+
+    pub fn clean_work(&self, node: &str) -> Result<()> {
+        self.work_folder(node).discard()?;
+        self.parked_folder(node).discard()
+    }
+
+    pub fn work_size(&self) -> u64 {
+        ["work", "parked", "scratch"].into_iter().map(|area| disk::size(&self.own(area))).sum()
+    }
+}
+
+fn is_empty_folder(path: &Path) -> bool {
+    Stat::of(path).is_ok_and(|stat| stat.kind == super::Kind::Folder && stat.mode & 0o700 == 0o700)
+        && disk::children(path).next().is_none()
+}
+
+impl Scratch<'_> {
+    /// Keeps what a failed run left, as the node's own work folder.
+    pub fn keep_for(&self, node: &str) -> Result<()> {
+        let work = self.workspace.work_folder(node);
+        work.discard()?;
+        Ok(disk::with_parents(&work.path, || fs_err::rename(&self.path, &work.path))?)
+    }
+}
+
+impl Drop for Scratch<'_> {
+    fn drop(&mut self) {
+        self.workspace.idle_scratch.lock().unwrap().idle.push(self.number);
+    }
+}
+
+impl WorkFolder<'_> {
+    pub fn source_path(&self) -> PathBuf {
+        self.path.join(SOURCE)
+    }
+
+    pub fn read<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        disk::read_sealed(&self.path.join(BOOKS).join(name))
+    }
+
+    pub fn write(&self, name: &str, value: &impl Serialize) -> Result<()> {
+        disk::replace(&self.path.join(BOOKS).join(name), &self.path.join(BOOKS), &disk::seal(value))
+    }
+
+    pub fn forget(&self, name: &str) -> Result<()> {
+        disk::remove(&self.path.join(BOOKS).join(name))
+    }
+
+    /// Changes when any file in it, outside the private folders, is written, added or removed.
+    pub fn write_marks(&self) -> Digest {
+        let is_watched = |entry: &walkdir::DirEntry| {
+            entry.depth() != 1 || ![BOOKS, PRIVATE[0], PRIVATE[1]].iter().any(|name| entry.file_name() == *name)
+        };
+        let files = walkdir::WalkDir::new(&self.path)
+            .sort_by_file_name()
+            .into_iter()
+            .filter_entry(is_watched)
+            .flatten()
+            .filter(|entry| !entry.file_type().is_dir());
+        let marks: Vec<_> = files
+            .map(|entry| (crate::model::Bytes::from(entry.path()), Stat::of(entry.path()).ok().map(|stat| stat.stamp)))
+            .collect();
+        Digest::of(&disk::seal(&marks))
+    }
+
+    /// Trades places with the parked folder.
+    pub fn swap(&self) -> Result<()> {
+        let (parked, between) = (
+            self.workspace.parked_folder(self.node).path,
+            self.workspace.own("parked").join(format!(".{}", self.node)),
+        );
+        self.workspace.trash.take(&between)?;
+        for (from, to) in [(&parked, &between), (&self.path, &parked), (&between, &self.path)] {
+            if from.exists() {
+                disk::with_parents(to, || fs_err::rename(from, to))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes all that builds left here. The source copy is put right by the next [`WorkFolder::place_source`].
+    pub fn wipe(&self, has_source: bool) -> Result<()> {
+        if !has_source {
+            self.rescue_edits()?;
+        }
+        self.workspace.empty_work_folder(&self.path, if has_source { &[SOURCE, BOOKS] } else { &[] })
+    }
+
+    /// Makes sure of the private folders, and leaves the rest.
+    pub fn reuse(&self) -> Result<()> {
+        self.workspace.trash.take(&self.path.join("tmp"))?;
+        PRIVATE.into_iter().try_for_each(|name| Ok(fs_err::create_dir_all(self.path.join(name))?))
+    }
+
+    fn discard(&self) -> Result<()> {
+        self.rescue_edits()?;
+        self.workspace.trash.take(&self.path)
+    }
+
+    fn rescue_edits(&self) -> Result<()> {
+        let Some(mut mirror) = self.read::<Mirror>(SOURCE) else { return Ok(()) };
+        let survey = mirror.survey(&self.source_path());
+        self.workspace.rescue(self.node, &self.source_path(), &mirror, &survey, Strangers::Delete)
+    }
+
+    /// Brings the source copy to `tree`. Files that a build generated in it stay only with `keep_generated`.
+    pub fn place_source(&self, digest: Digest, tree: &Tree, keep_generated: bool, store: &Store) -> Result<SourceCopy> {
+        let path = self.source_path();
+        let mut old = match self.read::<Mirror>(SOURCE) {
+            Some(mirror) => mirror,
+            None => {
+                self.workspace.trash.take(&path)?;
+                Mirror { entries: vec![Placed::expected(b"", &Item::Folder)], ..Mirror::default() }
+            }
+        };
+        let survey = old.survey(&path);
+        let strangers = if keep_generated { Strangers::Keep } else { Strangers::Delete };
+        self.workspace.rescue(self.node, &path, &old, &survey, strangers)?;
+        // Until the run ends, changes to the copy are the build's and not a person's.
+        self.forget(SOURCE)?;
+        let mirror = self.workspace.sync(&path, (&old, &survey), (digest, tree), strangers, &store.reader())?;
+        Ok(SourceCopy { path, mirror })
+    }
+
+    /// Notes the state that a run left the copy in. Returns whether the run changed or removed a file of the source.
+    pub fn release_source(&self, SourceCopy { path, mut mirror }: SourceCopy) -> Result<bool> {
+        let survey = mirror.survey(&path);
+        let is_altered = survey.found.iter().any(|found| *found != Found::Intact);
+        if survey.found[0] != Found::Intact {
+            return Ok(true);
+        }
+        // Taking the build's changes as placed lets the next sync undo them without calling them a person's.
+        let mut found = survey.found.iter();
+        mirror.entries.retain_mut(|placed| match found.next() {
+            Some(Found::Intact) => true,
+            Some(Found::Edited) => {
+                let file = placed.path.under(&path);
+                let Ok(stat) = Stat::of(&file) else { return false };
+                *placed = Placed {
+                    kind: stat.kind,
+                    content: Placed::read(&file, &stat),
+                    relocated: None,
+                    stamp: stat.stamp,
+                    trusted: false,
+                    path: placed.path.clone(),
+                };
+                true
+            }
+            _ => false,
+        });
+        self.write(SOURCE, &mirror)?;
+        Ok(is_altered)
+    }
+}
