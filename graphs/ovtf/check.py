@@ -20,4 +20,4 @@ for rows, inner, columns in [(1, 1, 1), (3, 5, 2), (64, 128, 32)]:
         worst = max(worst, float(np.abs(got - expected).max()))
 
 print(f"TensorFlow {tf.__version__} computed relu(x @ w) through OpenVINO {ovtf.openvino_version()}: "
-      f"it matches numpy to within {worst:.0e}")
+      f"it matches numpy (largest difference {worst:.2g})")

@@ -54,9 +54,11 @@ fn source_node(pipeline: &Pipeline, name: &str) -> Result<NodeId> {
     let mut id = pipeline.select_one(name)?;
     loop {
         let plan = pipeline.graph[id].plan();
-        let next = match (plan.action, plan.source) {
+        // A `copy` node leads on to the first tree that it takes from.
+        let source = plan.sources().into_iter().next();
+        let next = match (plan.action, source) {
             (Action::Git(_) | Action::Download(_) | Action::Patch(_), _) => return Ok(id),
-            (Action::Alias(next), _) | (_, Some(Source::Node(next))) => next,
+            (_, Some(Source::Node(next))) => next,
             (_, Some(Source::Folder(folder) | Source::WholeFolder(folder))) => {
                 bail!(Misuse(format!("the source of `{name}` is your own folder {folder}; edit it there")))
             }
@@ -179,6 +181,8 @@ fn write_diff(session: &Session, node: &str, folder: &Utf8Path, (start, strip): 
     let scratch = tempfile::tempdir()?;
     let index = scratch.path().join("index");
     fs_err::copy(folder.join(".git/index"), &index)?;
+    // git trusts only files older than its index, so the copy must not look newer.
+    fs_err::File::open(&index)?.set_modified(fs_err::metadata(folder.join(".git/index"))?.modified()?)?;
     let patch = with_runner(session, node, |runner| {
         let git = || git(folder).map(|git| git.env("GIT_INDEX_FILE", &index));
         ask(runner, git()?.args(["add", "--all"]))?;

@@ -4,11 +4,12 @@ use super::Engine;
 use super::decide::Decision;
 use super::kept::is_kept;
 use super::pass::Pass;
-use crate::model::plan::{PROJECT, Source};
+use crate::model::plan::Source;
 use crate::model::{Digest, Fact, Folder, Item, MissingInput, Misuse, NodeId, Seen, secrets};
 use crate::pipeline::Pipeline;
 use anyhow::Result;
 use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
 use std::time::Duration;
 
 pub struct Forecast {
@@ -145,11 +146,7 @@ impl Pass<'_> {
     pub(super) fn explain(&self, id: NodeId) -> Result<Explanation> {
         let (engine, node, pins) = (self.engine, self.node(id), self.pins(id)?);
         let description = self.describe(id, self.scans(id)?, &pins).with_plan_of(node);
-        let mut parts: BTreeMap<String, String> = description
-            .plan_lines()
-            .into_iter()
-            .map(|(label, value)| (label.replace(PROJECT, "."), value.replace(PROJECT, ".")))
-            .collect();
+        let mut parts = description.plan_lines();
         parts.insert("platform".to_owned(), description.platform.to_string());
         parts.extend(description.pin.iter().map(|pin| ("pin".to_owned(), pin.clone())));
         parts.extend(
@@ -168,11 +165,11 @@ impl Pass<'_> {
         let key = pins.iter().all(|(_, pin)| pin.is_some()).then(|| description.key());
         let record = engine.last(&node.name).map(|last| last.record).unwrap_or_default();
         let host_facts = record.host_facts.and_then(|digest| {
-            let mut known = self.fact_lines.lock().unwrap();
-            if !known.contains_key(&digest) {
-                known.insert(digest, fact_lines(&engine.facts(digest)?).into());
-            }
-            Some((digest, known[&digest].clone()))
+            let lines = match self.fact_lines.lock().unwrap().entry(digest) {
+                Entry::Occupied(known) => known.get().clone(),
+                Entry::Vacant(unknown) => unknown.insert(fact_lines(&engine.facts(digest)?).into()).clone(),
+            };
+            Some((digest, lines))
         });
         let differences =
             if self.has_outcome(id) || key.is_none() { Vec::new() } else { self.miss(id, description).differences };

@@ -100,18 +100,18 @@ impl Pass<'_> {
     pub(super) fn judge_folder(&self, id: NodeId, plan: &Plan, scans: &Scans, source: Option<&Tree>) -> Verdict {
         let (workspace, name) = (self.engine.workspace, &self.graph[id].name);
         let configuration = self.configuration(id, plan);
-        let clean = |swaps, why: &str| Verdict { swaps, memo: None, words: format!("a clean run, as {why}") };
+        let clean = |swaps, why: &str| Verdict { swaps, memo: None, words: format!("clean ({why})") };
         let (swaps, memo) = match workspace.work_folder(name).read::<Memo>(MEMO) {
             Some(current) if current.configuration == configuration => (false, current),
             current => match workspace.parked_folder(name).read::<Memo>(MEMO) {
                 Some(parked) if parked.configuration == configuration => (true, parked),
                 _ if current.is_some() => return clean(true, "its configuration is new"),
-                _ => return clean(false, "it has no work folder to go on from"),
+                _ => return clean(false, "no work folder yet"),
             },
         };
         match self.objection(id, &memo, scans, source) {
             Some(why) => clean(swaps, &why),
-            None => Verdict { swaps, memo: Some(memo), words: "an incremental run".to_owned() },
+            None => Verdict { swaps, memo: Some(memo), words: "incremental".to_owned() },
         }
     }
 
@@ -188,6 +188,9 @@ impl Attempt<'_> {
             .as_ref()
             .map(|source| work.place_source(source.digest, &source.tree, is_incremental, pass.engine.store))
             .transpose()?;
+        if let Some(original) = plan.source.as_ref().and_then(|source| pass.original_of(source)) {
+            self.job.log.point_at(&original, &work.source_path());
+        }
         let is_watched = is_kept(plan, settings)
             && !matches!(&plan.action, Action::Commands(commands) if commands.keep == Keep::ByContent);
         let site = self.site(&work.path, copy.as_ref().map(|copy| &*copy.path), is_watched)?;

@@ -5,8 +5,9 @@ use super::{Engine, NodeSummary};
 use crate::exec::Runner;
 use crate::expr::Reads;
 use crate::fetch::Fetcher;
+use crate::model::plan::{Action, Source};
 use crate::model::{
-    Bytes, Digest, Graph, Hasher, Item, Node, NodeId, Record, Role, Set, Status, Tree, secrets, without_bom,
+    Bytes, Digest, Folder, Graph, Hasher, Item, Node, NodeId, Record, Role, Set, Status, Tree, secrets, without_bom,
 };
 use crate::pipeline::{Pipeline, Replanned};
 use crate::workspace::Layout;
@@ -87,6 +88,25 @@ impl<'a> Pass<'a> {
                 .map(|path| path.as_path().into())
                 .collect()
         })
+    }
+
+    /// The folder of the user's whose files a tree holds unchanged, if there is one.
+    pub(super) fn original_of(&self, source: &Source) -> Option<std::path::PathBuf> {
+        let Source::Node(name) = source else { return self.engine.workspace.folder_path(&Folder::of(source)?).ok() };
+        let plan = self.node(self.unaliased(self.find(name)?)).plan();
+        match &plan.action {
+            Action::Import => self.original_of(plan.source.as_ref()?),
+            Action::Copy(rules)
+                if let [rule] = &rules[..]
+                    && rule.to.is_empty() =>
+            {
+                Some(
+                    self.original_of(rule.from.as_ref()?)?
+                        .join(rule.files.first()?.strip_suffix("**").unwrap_or_default()),
+                )
+            }
+            _ => None,
+        }
     }
 
     pub(super) fn fetcher<'f>(&'f self, runner: &'f Runner, scratch: &'f std::path::Path) -> Fetcher<'f> {

@@ -3,7 +3,6 @@
 use super::cancel::{self, Interrupted};
 use super::{Environment, Grant, Log, find_in, missing_tool};
 use crate::linux::{self, Family, Launch, Watcher};
-use crate::model::secrets::Masker;
 use anyhow::{Context, Result, anyhow};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::ffi::{OsStr, OsString};
@@ -194,7 +193,7 @@ impl<'a> Runner<'a> {
 
     /// Returns why it stopped the command, if it did.
     fn watch(&self, mut output: PipeReader, wake: PipeReader, family: &Family, has_ended: &AtomicBool) -> Result<()> {
-        let mut masker = Masker::default();
+        let mut stream = super::log::Stream::default();
         let mut buffer = [0; 1 << 16];
         let mut stopped: Option<(anyhow::Error, Instant)> = None;
         let mut measured = Instant::now();
@@ -213,7 +212,7 @@ impl<'a> Runner<'a> {
             if ready[0].revents().contains(PollFlags::IN) {
                 let count = output.read(&mut buffer)?;
                 left_to_read = left_to_read.map(|left| left.saturating_sub(count));
-                trouble = trouble.and(self.log.pass(&mut masker, Some(&buffer[..count])));
+                trouble = trouble.and(self.log.pass(&mut stream, Some(&buffer[..count])));
             }
             if let (Err(error), None) = (trouble, &stopped) {
                 family.terminate();
@@ -230,7 +229,7 @@ impl<'a> Runner<'a> {
                 measured = Instant::now();
             }
         }
-        self.log.pass(&mut masker, None)?;
+        self.log.pass(&mut stream, None)?;
         stopped.map_or(Ok(()), |(error, _)| Err(if cancel::is_requested() { Interrupted.into() } else { error }))
     }
 }

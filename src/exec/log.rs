@@ -6,13 +6,25 @@ use crate::model::{Event, Listener};
 use anyhow::{Context, Result};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
+
+/// A longer line is passed on before it ends.
+const LONGEST_HELD: usize = 8 << 10;
 
 pub struct Log<'a> {
     node: &'a str,
     path: PathBuf,
     listener: &'a dyn Listener,
     file: Mutex<Option<std::fs::File>>,
+    /// The source copy, and the user's folder that it is a copy of. Both end in `/`.
+    origin: OnceLock<(String, String)>,
+}
+
+/// One command's output on its way to the log.
+#[derive(Default)]
+pub(super) struct Stream {
+    masker: Masker,
+    unfinished_line: Vec<u8>,
 }
 
 impl<'a> Log<'a> {
@@ -24,12 +36,17 @@ impl<'a> Log<'a> {
 
     /// For commands that are not expected to say anything. The previous log stays unless one does.
     pub fn unused(node: &'a str, path: PathBuf, listener: &'a dyn Listener) -> Log<'a> {
-        Log { node, path, listener, file: Mutex::new(None) }
+        Log { node, path, listener, file: Mutex::new(None), origin: OnceLock::new() }
     }
 
     /// `None` while it is empty.
     pub fn path(&self) -> Option<&Path> {
         self.file.lock().unwrap().is_some().then_some(&self.path)
+    }
+
+    /// From now on, a compiler's messages about files in `copy` name the user's own in `original`.
+    pub fn point_at(&self, original: &Path, copy: &Path) {
+        let _ = self.origin.set((copy.join("").display().to_string(), original.join("").display().to_string()));
     }
 
     /// Adds a line of kiln's own.
@@ -48,11 +65,21 @@ impl<'a> Log<'a> {
     }
 
     /// Adds the next piece of a command's output; `None` at its end.
-    pub(super) fn pass(&self, masker: &mut Masker, bytes: Option<&[u8]>) -> Result<()> {
-        self.append(&match bytes {
-            Some(bytes) => masker.feed(bytes),
-            None => masker.finish(),
-        })
+    pub(super) fn pass(&self, stream: &mut Stream, bytes: Option<&[u8]>) -> Result<()> {
+        let masked = bytes.map(|bytes| stream.masker.feed(bytes)).unwrap_or_else(|| stream.masker.finish());
+        let Some((copy, original)) = self.origin.get() else { return self.append(&masked) };
+        let held = &mut stream.unfinished_line;
+        held.extend(masked);
+        let whole_lines = memchr::memrchr2(b'\n', b'\r', held).map_or(0, |end| end + 1);
+        let ready = if bytes.is_none() || held.len() - whole_lines > LONGEST_HELD { held.len() } else { whole_lines };
+        let mut text = Vec::with_capacity(ready);
+        for line in held.drain(..ready).as_slice().split_inclusive(|&byte| byte == b'\n') {
+            match str::from_utf8(line).ok().and_then(|line| redirected(line, copy, original)) {
+                Some(line) => text.extend(line.bytes()),
+                None => text.extend(line),
+            }
+        }
+        self.append(&text)
     }
 
     fn append(&self, bytes: &[u8]) -> Result<()> {
@@ -70,4 +97,14 @@ impl<'a> Log<'a> {
         self.listener.hear(Event::Output { node: self.node, bytes });
         Ok(())
     }
+}
+
+/// Changes only the `FILE:LINE` of a message, so that a command line in the log can still be run as it stands.
+fn redirected(line: &str, copy: &str, original: &str) -> Option<String> {
+    let (start, path) = line.find(copy).map_or((0, line), |start| (start, &line[start + copy.len()..]));
+    let (file, after) = path.split_once(':')?;
+    let is_place = after.starts_with(|c: char| c.is_ascii_digit())
+        && !file.starts_with('/')
+        && Path::new(original).join(file).is_file();
+    is_place.then(|| format!("{}{original}{path}", &line[..start]))
 }

@@ -215,6 +215,8 @@ impl<'a> Mirror<'a> {
             || (self.fetch_everything()? && has_commit()?)
             || (fetch_by_name(&[])? && has_commit()?);
         if !is_here {
+            // If this fails, the fault is the mirror's and not the remote's.
+            self.fetcher.runner.run(&self.git()?.args(["fsck", "--no-dangling", "--no-progress"]), Mode::Free)?;
             bail!("{} does not have the commit {commit}; if it was force-pushed away, run `kiln update`", self.address);
         }
         self.fetcher.runner.run(&self.git()?.args(["update-ref", &marker, commit]), Mode::Free)

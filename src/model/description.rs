@@ -1,5 +1,6 @@
 //! The one description of a node's work, which is both hashed into its key and compared to explain a miss.
 
+use super::plan::{PROJECT, Script, Step};
 use super::{Digest, Hasher, Node, Tree};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -65,7 +66,7 @@ impl Description<'_> {
     /// The plan as one line for each value.
     pub fn plan_lines(&self) -> BTreeMap<String, String> {
         let mut lines = BTreeMap::new();
-        flatten(String::new(), &serde_json::from_str(&self.plan).unwrap_or_default(), &mut lines);
+        flatten(String::new(), &serde_json::from_str(&self.plan.replace(PROJECT, ".")).unwrap_or_default(), &mut lines);
         lines
     }
 
@@ -119,13 +120,20 @@ impl Description<'_> {
 }
 
 fn brief(value: &str) -> Option<&str> {
-    (value.len() <= 64 && !value.is_empty() && !value.trim_end().contains('\n')).then_some(value.trim_end())
+    (value.len() <= 80 && !value.is_empty() && !value.trim_end().contains('\n')).then_some(value.trim_end())
 }
 
 fn changed(label: &str, old: &str, new: &str) -> String {
-    match (brief(old), brief(new)) {
-        (Some(old), Some(new)) => format!("{label} changed from `{old}` to `{new}`"),
-        _ => format!("{label} changed"),
+    let line = old.lines().zip(new.lines()).take_while(|(old, new)| old == new).count();
+    let place = if old.trim_end().contains('\n') || new.trim_end().contains('\n') {
+        format!(" on line {}", line + 1)
+    } else {
+        String::new()
+    };
+    let [old, new] = [old, new].map(|text| brief(text.lines().nth(line).unwrap_or_default().trim()));
+    match old.zip(new) {
+        Some((old, new)) => format!("{label} changed{place} from `{old}` to `{new}`"),
+        None => format!("{label} changed{place}"),
     }
 }
 
@@ -133,6 +141,13 @@ fn changed(label: &str, old: &str, new: &str) -> String {
 fn flatten(label: String, value: &Value, lines: &mut BTreeMap<String, String>) {
     let nested = |part: &str| if label.is_empty() { part.to_owned() } else { format!("{label} {part}") };
     match value {
+        Value::Object(_) if let Ok(Step { script: Some(script), .. }) = Step::deserialize(value) => {
+            let filled = |text: String, (index, value): (usize, &String)| {
+                text.replace(&format!("${{{}}}", Script::variable(index)), value)
+            };
+            lines.insert(label.clone(), script.values.iter().enumerate().fold(script.text, filled));
+            value.get("args").into_iter().for_each(|arguments| flatten(label.clone(), arguments, lines));
+        }
         Value::Object(fields) => {
             for (name, value) in fields.iter().filter(|(name, _)| *name != "label") {
                 let silent =
@@ -144,7 +159,6 @@ fn flatten(label: String, value: &Value, lines: &mut BTreeMap<String, String>) {
         Value::Array(items) => {
             for (index, item) in items.iter().enumerate() {
                 match (item.as_str(), item.get("label").and_then(Value::as_str)) {
-                    (Some(_), _) if label.ends_with("values") => flatten(nested(&(index + 1).to_string()), item, lines),
                     (Some(text), _) => {
                         let (name, value) = text.split_once('=').unwrap_or((text, ""));
                         lines.insert(nested(name), value.to_owned());

@@ -93,10 +93,7 @@ impl Expanded {
         let ids: Vec<NodeId> = (0..self.instances.len() as u32).map(NodeId).collect();
         let planned: Vec<Result<Planned, Mistake>> =
             parallel::map(&ids, 4 * parallel::MANY, |&id| node::plan(self, id, Reads::default()));
-        link::graph(
-            self,
-            planned.into_iter().map(|planned| planned.map(|planned| planned.node)).collect::<Result<_, _>>()?,
-        )
+        link::graph(self, planned.into_iter().collect::<Result<_, _>>()?)
     }
 
     fn declare_nodes(&mut self) -> Result<(), Mistake> {

@@ -1,6 +1,7 @@
 //! Joins planned nodes into a graph: its order, its default targets, and the pipeline's own settings.
 
 use super::expand::Expanded;
+use super::node::Planned;
 use crate::expr::Instance;
 use crate::kinds::Glob;
 use crate::model::{Graph, Node, NodeId};
@@ -17,7 +18,9 @@ pub(super) struct HostSettings {
     ignore: Vec<Glob>,
 }
 
-pub(super) fn graph(pipeline: &Expanded, nodes: Vec<Node>) -> Result<Graph, Mistake> {
+pub(super) fn graph(pipeline: &Expanded, planned: Vec<Planned>) -> Result<Graph, Mistake> {
+    let bypassed: Vec<NodeId> = planned.iter().flat_map(|planned| planned.bypassed.clone()).collect();
+    let nodes: Vec<Node> = planned.into_iter().map(|planned| planned.node).collect();
     let mut graph = Graph { order: order(pipeline, &nodes)?, nodes, ..Graph::default() };
     for declared in &pipeline.declared {
         let instances = &pipeline.names.nodes[&declared.name];
@@ -28,7 +31,7 @@ pub(super) fn graph(pipeline: &Expanded, nodes: Vec<Node>) -> Result<Graph, Mist
         }
     }
     graph.default = match field(pipeline, "default")? {
-        None => unneeded(&graph),
+        None => unneeded(&graph, &bypassed),
         Some(listed) => {
             let mut targets = Vec::new();
             for item in listed.items() {
@@ -81,8 +84,9 @@ fn order(pipeline: &Expanded, nodes: &[Node]) -> Result<Vec<NodeId>, Mistake> {
 }
 
 /// The nodes that nothing needs. One that always runs gives way to its dependencies, so a bare build never deploys.
-fn unneeded(graph: &Graph) -> Vec<NodeId> {
+fn unneeded(graph: &Graph, bypassed: &[NodeId]) -> Vec<NodeId> {
     let mut is_target = vec![true; graph.nodes.len()];
+    bypassed.iter().for_each(|id| is_target[id.index()] = false);
     graph.nodes.iter().flat_map(|node| &node.edges).for_each(|edge| is_target[edge.to.index()] = false);
     for &id in graph.order.iter().rev() {
         if graph[id].always_runs && std::mem::take(&mut is_target[id.index()]) {

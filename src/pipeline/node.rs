@@ -78,6 +78,8 @@ pub(super) struct Common {
 
 pub(super) struct Planned {
     pub node: Node,
+    /// What it would need if a folder did not stand in for it.
+    pub bypassed: Vec<NodeId>,
     /// What `read()` asked for and did not get.
     unread: Option<(String, String)>,
 }
@@ -135,7 +137,9 @@ pub(super) fn plan(pipeline: &Expanded, id: NodeId, reads: Reads) -> Result<Plan
     plan.deps.extend(effects.results);
     let mut listed = Set::default();
     plan.deps.retain(|dep| listed.insert(dep.clone()));
+    let mut bypassed = Vec::new();
     if let Some(folder) = pipeline.overrides.get(&instance.name) {
+        bypassed.extend(needs(&plan, &reads).filter_map(|(name, _)| pipeline.ids.get(&name)));
         let is_checkout = matches!(declared.kind.name, "git" | "download" | "patch");
         plan = Plan {
             source: Some(if is_checkout {
@@ -150,18 +154,8 @@ pub(super) fn plan(pipeline: &Expanded, id: NodeId, reads: Reads) -> Result<Plan
     }
 
     let mut node = Node::new(&instance.name, declared.kind.name, &plan, &settings);
-    let trees = plan
-        .sources()
-        .into_iter()
-        .filter_map(|source| if let Source::Node(name) = source { Some((name, Role::Tree)) } else { None });
-    let needs = plan
-        .deps
-        .iter()
-        .map(|dep| (dep.clone(), Role::Dep))
-        .chain(trees)
-        .chain(reads.iter().map(|(node, _)| (node.clone(), Role::Read)));
     let mut linked = Set::default();
-    for (name, role) in needs {
+    for (name, role) in needs(&plan, &reads) {
         let to = *pipeline
             .ids
             .get(&name)
@@ -171,7 +165,20 @@ pub(super) fn plan(pipeline: &Expanded, id: NodeId, reads: Reads) -> Result<Plan
     node.alias_of = if let Action::Alias(target) = &plan.action { pipeline.ids.get(target).copied() } else { None };
     (node.always_runs, node.untraced) = (common.cache == Some(false), common.trace == Some(false));
     (node.late, node.accept_more) = (!reads.is_empty(), common.accept_more);
-    Ok(Planned { node, unread: reads.into_iter().find(|wanted| !known_reads.contains(wanted)) })
+    Ok(Planned { node, bypassed, unread: reads.into_iter().find(|wanted| !known_reads.contains(wanted)) })
+}
+
+/// The nodes that a plan uses, from the most used to the least.
+fn needs(plan: &Plan, reads: &[(String, String)]) -> impl Iterator<Item = (String, Role)> {
+    let trees = plan
+        .sources()
+        .into_iter()
+        .filter_map(|source| if let Source::Node(name) = source { Some((name, Role::Tree)) } else { None });
+    plan.deps
+        .iter()
+        .map(|dep| (dep.clone(), Role::Dep))
+        .chain(trees)
+        .chain(reads.iter().map(|(node, _)| (node.clone(), Role::Read)))
 }
 
 /// The node's fields with their expressions evaluated.
@@ -333,7 +340,7 @@ fn parse_duration(text: &str) -> Result<std::time::Duration, String> {
 
 impl Expanded {
     pub(super) fn replan(&self, graph: &Graph, id: NodeId, reads: &Reads) -> Result<Replanned, Mistake> {
-        let Planned { node, unread } = plan(self, id, reads.clone())?;
+        let Planned { node, unread, .. } = plan(self, id, reads.clone())?;
         let was_planned = |to: NodeId| graph[id].edges.iter().any(|edge| edge.to == to);
         let needed = unread.as_ref().map(|(name, _)| self.ids[name]);
         if let Some(to) = needed

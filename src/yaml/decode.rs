@@ -49,13 +49,6 @@ impl de::Error for Mistake {
     }
 }
 
-impl<'de> IntoDeserializer<'de, Mistake> for &Yaml {
-    type Deserializer = Self;
-    fn into_deserializer(self) -> Self {
-        self
-    }
-}
-
 macro_rules! whole_numbers {
     ($($method:ident)*) => {$(
         fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
@@ -90,7 +83,7 @@ impl<'de> Deserializer<'de> for &Yaml {
     }
 
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
-        self.placed(visitor.visit_seq(SeqDeserializer::new(self.items().iter())))
+        self.placed(visitor.visit_seq(Items(self.items().iter())))
     }
 
     /// Asking for a tuple of one gives text with its expressions still apart, as in [`Data::Spliced`].
@@ -152,5 +145,15 @@ impl<'a, 'de, I: Iterator<Item = &'a Pair>> MapAccess<'de> for Pairs<'a, I> {
     fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, Mistake> {
         let value = self.value.take().expect("serde asks for a key first");
         value.placed(seed.deserialize(value))
+    }
+}
+
+struct Items<'a>(std::slice::Iter<'a, Yaml>);
+
+impl<'de> de::SeqAccess<'de> for Items<'_> {
+    type Error = Mistake;
+
+    fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<Option<T::Value>, Mistake> {
+        self.0.next().map(|item| item.placed(seed.deserialize(item))).transpose()
     }
 }

@@ -142,7 +142,10 @@ impl Sources {
                     }
                     _ => None,
                 };
-                let mistake = Mistake::unplaced(said);
+                let mistake = Mistake::unplaced(said.replace(
+                    "repetition limit exceeded",
+                    "with its aliases expanded the file is over 100 times as long",
+                ));
                 self.excerpt(&help.into_iter().fold(mistake, Mistake::help), file, offset)
             }
         })

@@ -78,6 +78,7 @@ impl Observer<'_> {
             .collect();
         let mut general = self.searches(&mut found, &surroundings);
         general.extend(self.upward_searches(&mut found));
+        drop_implied_folders(&mut found);
         general.extend(self.uses_cpu.then_some(Probe::Cpu));
         let general = general
             .into_iter()
@@ -160,6 +161,15 @@ impl Observer<'_> {
 struct Found {
     fact: Fact,
     real: Vec<u8>,
+}
+
+/// That a folder is there goes without saying if something in it is, or if it is the project.
+fn drop_implied_folders(found: &mut Vec<Found>) {
+    let present =
+        found.iter().filter(|found| found.fact.seen != Seen::Absent).filter_map(|found| found.fact.probe.path());
+    let implied: Set<&[u8]> = present.flat_map(|path| Bytes::folders_above(path)).chain([&b""[..]]).collect();
+    let implied: Set<Bytes> = implied.into_iter().map(Bytes::from).collect();
+    found.retain(|Found { fact, .. }| !matches!(fact, Fact { probe: Probe::Path(path), seen: Seen::Folder } if implied.contains(path)));
 }
 
 fn is_unchanged(probe: &Probe, sight: &Sight, seen: Seen, host: &Host) -> bool {

@@ -205,11 +205,11 @@ impl<'a> Observer<'a> {
         if zone == Zone::Host || (zone == Zone::SourceCopy && self.bounds.is_incremental) {
             match intent {
                 Intent::Alter => {}
-                Intent::Move | Intent::Share => drop(self.read(found, Intent::Read)),
-                Intent::Write { replaces: false, reads } if exists => {
-                    drop(reads.then(|| self.read(found, Intent::Read)))
+                Intent::Write { replaces: false, reads: false } if exists => {}
+                Intent::Write { replaces: false, .. } | Intent::Move | Intent::Share if exists => {
+                    return self.read(found, Intent::Read);
                 }
-                _ => drop(self.created.insert(found.real.clone())),
+                _ => _ = self.created.insert(found.real.clone()),
             }
         }
         None

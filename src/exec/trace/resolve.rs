@@ -91,7 +91,10 @@ impl Resolver {
                 found.project_links.push(found.real.clone());
             }
             if (in_project || on_host) && found.asked.is_none() {
-                found.asked = Some([&found.real, rest].concat());
+                found.asked = {
+                    let names = rest.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."));
+                    Some([&found.real[..]].into_iter().chain(names).collect::<Vec<_>>().join(&b'/'))
+                };
             }
             found.real.truncate(if target.starts_with(b"/") { 0 } else { parent_length });
             (pending, start) = ([&target, rest].concat(), 0);

@@ -1,0 +1,288 @@
+//! The `cmake` kind and its kept work folder: an incremental build always equals a clean one.
+
+use crate::cc::spy_on_compiler;
+use crate::harness::Project;
+
+const LISTS: &str = "cmake_minimum_required(VERSION 3.16)
+project(app C)
+option(FOO \"\" OFF)
+file(STRINGS version.txt VERSION)
+file(GLOB SOURCES *.c)
+add_executable(app ${SOURCES})
+target_include_directories(app PRIVATE first second)
+set_source_files_properties(main.c PROPERTIES COMPILE_DEFINITIONS \"FOO=\\\"${FOO} ${VERSION}\\\"\")
+install(TARGETS app)
+";
+
+fn project() -> Project {
+    let project = Project::new(
+        "params: {foo: '', source: ./src}\nnodes:\n  app:\n    source: ${{ source }}\n    cmake: {options: {FOO: '${{ foo or none }}'}}",
+    );
+    project
+        .write("src/CMakeLists.txt", LISTS)
+        .write("src/version.txt", "v1")
+        .write("src/second/x.h", "#define X 1\n")
+        .write("src/first/keep", "");
+    project.write(
+        "src/main.c",
+        "#include <stdio.h>\nint a(void), b(void);\nint main(void) { printf(\"%s %d %d\", FOO, a(), b()); }\n",
+    );
+    project
+        .write("src/a.c", "#include <x.h>\nint a(void) { return X; }\n")
+        .write("src/b.c", "int b(void) { return 1; }\n");
+    project
+}
+
+fn printed(project: &Project) -> String {
+    project.sh("out/app/bin/app")
+}
+
+#[test]
+fn one_edit_is_one_compile() {
+    let project = project();
+    let compiled = spy_on_compiler(&project);
+    project.build("").says("clean (no work folder yet)");
+    compiled();
+    project.edit("src/b.c", "1", "2").kiln("build -n").says("source ./src changed (b.c changed); incremental");
+    project.build("").says("; incremental\n");
+    assert_eq!((compiled(), printed(&project)), ("b.c".to_owned(), "OFF v1 1 2".to_owned()));
+    project.kiln("log app").omits("Configuring done");
+    project.write("src/version.txt", "v2").build("").says("incremental");
+    assert_eq!((compiled(), printed(&project)), ("main.c".to_owned(), "OFF v2 1 2".to_owned()));
+    project.kiln("log app").says("cmake configure runs again, as out/.kiln/work/app/src/version.txt changed");
+    project.build("--force").says("clean (it is forced)");
+    assert_eq!(compiled(), "a.c b.c main.c");
+}
+
+#[test]
+fn a_header_that_shadows_another_wipes_the_folder() {
+    let project = project();
+    project.build("");
+    project
+        .write("src/first/x.h", "#define X 2\n")
+        .build("")
+        .says("clean (first/x.h appeared where the build had looked for it in vain)");
+    assert_eq!(printed(&project), "OFF v1 2 1");
+}
+
+#[test]
+fn a_removed_option_is_gone_and_two_configurations_are_kept() {
+    let project = project();
+    let compiled = spy_on_compiler(&project);
+    project.build("-D foo=ON");
+    project.build("").says("cmake configure -DFOO was removed; clean (its configuration is new)");
+    assert_eq!(printed(&project), "OFF v1 1 1");
+    compiled();
+    for (value, arguments, expected) in [("2", "-D foo=ON", "ON v1 1 2"), ("3", "", "OFF v1 1 3")] {
+        project.write("src/b.c", &format!("int b(void) {{ return {value}; }}")).build(arguments).says("incremental");
+        assert_eq!((compiled(), printed(&project)), ("b.c".to_owned(), expected.to_owned()));
+    }
+    project.edit("src/CMakeLists.txt", "\"\" OFF", "\"\" ON").build("");
+    assert_eq!(printed(&project), "ON v1 1 3");
+}
+
+#[test]
+fn a_compiler_edited_in_place_means_a_clean_build() {
+    let project = project();
+    project.build("");
+    let real = project.sh("command -v cc");
+    for value in ["7", "8"] {
+        project
+            .write_program("../bin/cc", &format!("#!/bin/sh\nexec {real} -D'VALUE={value}' \"$@\""))
+            .write("src/b.c", "int b(void) { return VALUE; }");
+        project.build("").ran("app").says("; clean (");
+        assert_eq!(printed(&project), format!("OFF v1 1 {value}"));
+    }
+    project.edit("../bin/cc", "VALUE=8", "VALUE=9").build("").says("app: `cc` on PATH");
+}
+
+#[test]
+fn an_incremental_record_still_holds_what_earlier_runs_used() {
+    let project = project();
+    project
+        .write("../system/y.h", "#define Y 1")
+        .write("src/a.c", "#include \"@ROOT@/system/y.h\"\nint a(void) { return Y; }")
+        .build("");
+    project.edit("src/b.c", "1", "2").build("").says("incremental");
+    project.write("../system/y.h", "#define Y 5").sh("touch -d 2001-01-01 ../system/y.h");
+    project.build("").ran("app").says("y.h changed");
+    assert_eq!(printed(&project), "OFF v1 5 2");
+}
+
+#[test]
+fn a_failure_is_resumed_and_leaves_nothing_behind() {
+    let project = project();
+    let compiled = spy_on_compiler(&project);
+    project.build("");
+    project
+        .edit("src/a.c", "X", "X + 1")
+        .write("src/b.c", "oops")
+        .fails("-j 1")
+        .says("cmake build exited with status")
+        .says("error: expected");
+    compiled();
+    project.write("src/b.c", "int b(void) { return 5; }").build("").says("incremental");
+    assert_eq!((compiled(), printed(&project)), ("b.c".to_owned(), "OFF v1 2 5".to_owned()));
+    project.edit("src/a.c", "X + 1", "X").write("src/b.c", "int b(void) { return 1; }\n").build("").ran("");
+    project.edit("src/b.c", "1", "6").build("");
+    assert_eq!(printed(&project), "OFF v1 1 6");
+}
+
+#[test]
+fn an_interrupted_build_goes_on_where_it_stopped_and_a_killed_one_starts_clean() {
+    use rustix::process::Signal;
+    for (signal, words, again) in [(Signal::INT, "; incremental", ""), (Signal::KILL, "; clean", "a.c b.c main.c")] {
+        let project = project();
+        let (compiled, gate) = (spy_on_compiler(&project), project.gate("gate"));
+        project.edit(
+            "src/CMakeLists.txt",
+            "install(",
+            "add_custom_command(TARGET app POST_BUILD COMMAND sh -c \"read x < @ROOT@/gate\" VERBATIM)\ninstall(",
+        );
+        let started = project.start("build");
+        let held = gate.await_arrival();
+        started.signal(signal);
+        started.finish();
+        // The writer learns that its reader is gone only once it is.
+        crate::harness::eventually("the build to end", || std::io::Write::write(&mut &held, b"x").err());
+        drop(held);
+        compiled();
+        let started = project.start("build");
+        gate.pass(|| ());
+        started.finish().exits(0).says(words);
+        assert_eq!(compiled(), again);
+    }
+}
+
+#[test]
+fn archives_with_old_times_rebuild_just_what_changed() {
+    let project = project();
+    let compiled = spy_on_compiler(&project);
+    project
+        .edit("kiln.yaml", "nodes:", "nodes:\n  archive: {download: {url: '../${{ version }}.tar', strip: 1}}")
+        .edit("kiln.yaml", "source: ./src", "source: archive, version: 1");
+    for version in ["2", "1", "3"] {
+        project
+            .write("src/b.c", &format!("int b(void) {{ return {version}; }}"))
+            .sh(&format!("tar --mtime=2001-01-01 -cf ../{version}.tar src"));
+        project.build(&format!("-D version={version}"));
+        assert_eq!(
+            (compiled().as_str(), printed(&project)),
+            (if version == "2" { "a.c b.c main.c" } else { "b.c" }, format!("OFF v1 1 {version}"))
+        );
+    }
+}
+
+#[test]
+fn a_rebuilt_dependency_with_the_same_headers_recompiles_nothing() {
+    let project = Project::new(
+        "params: {use: lib}\ndefault: app\nnodes:\n  lib: {source: ./lib, cmake: }\n  other: {source: ./other, cmake: }\n  app: {source: ./app, deps: '${{ use }}', cmake: }",
+    );
+    crate::relocation::write_library(&project);
+    let compiled = spy_on_compiler(&project);
+    project.sh("cp -r lib other; sed -i s/42/7/ other/answer.c; kiln build");
+    compiled();
+    project.edit("lib/answer.c", "42", "43").build("").ran("lib app");
+    assert_eq!((compiled(), printed(&project)), ("answer.c".to_owned(), "43".to_owned()));
+    project.write("lib/answer.h", "#define answer() 1\n").build("");
+    assert_eq!((compiled(), printed(&project)), ("main.c".to_owned(), "1".to_owned()));
+    project.build("-D use=other");
+    assert_eq!(printed(&project), "7");
+}
+
+#[test]
+fn a_configure_step_that_alters_its_source_gets_the_original_again() {
+    let project = project();
+    project
+        .edit(
+            "src/CMakeLists.txt",
+            "option(",
+            "file(RENAME ${CMAKE_SOURCE_DIR}/first/x.h ${CMAKE_SOURCE_DIR}/first/x.h.off)\noption(",
+        )
+        .write("src/first/x.h", "#error");
+    project.build("");
+    project.edit("src/a.c", "X", "X + 1").build("").omits("rescued");
+    assert_eq!((printed(&project), project.read("src/first/x.h")), ("OFF v1 2 1".to_owned(), "#error".to_owned()));
+}
+
+#[test]
+fn dir_targets_after_and_other_generators() {
+    let project = project();
+    project.edit("src/CMakeLists.txt", "install(", "add_custom_target(broken ALL false)\ninstall(");
+    let node = "{source: ., cmake: {dir: src, targets: app, generator: Unix Makefiles, after: 'grep CMAKE_BUILD_TYPE: CMakeCache.txt > $out/type'}}";
+    project.write("kiln.yaml", &format!("nodes: {{app: {node}}}")).build("");
+    assert_eq!(
+        (printed(&project), project.read("out/app/type")),
+        ("OFF v1 1 1".to_owned(), "CMAKE_BUILD_TYPE:STRING=Release\n".to_owned())
+    );
+    project.sh("mkdir ../few; ln -s $(command -v cmake) ../few");
+    project
+        .edit("kiln.yaml", "generator: Unix Makefiles, ", "")
+        .with("PATH", "@ROOT@/few")
+        .fails("")
+        .says("`ninja` is not on PATH; install it with `apt install ninja-build`");
+}
+
+#[test]
+fn a_run_node_starts_clean_unless_it_is_incremental() {
+    let project = Project::new(
+        "params: {keep: no}\nnodes:\n  a: {source: ./src, incremental: '${{ keep }}', run: 'make -s; cp log \"$out\"'}",
+    );
+    project
+        .write("src/Makefile", "all: a.o b.o\n%.o: %.in\n\tcp $< $@; echo $@ >> log\n")
+        .write("src/a.in", "")
+        .write("src/b.in", "")
+        .build("-j 1");
+    project.write("src/a.in", "1").build("-j 1 -D keep=yes");
+    assert_eq!(project.read("out/a/log"), "a.o\nb.o\n");
+    project.write("src/a.in", "2").build("-j 1 -D keep=yes").says("incremental");
+    assert_eq!(project.read("out/a/log"), "a.o\nb.o\na.o\n");
+    project.kiln("clean --work").exits(0);
+    assert!(project.exists("out/a/log") && !project.exists("out/.kiln/work/a"));
+}
+
+/// `KILN_TEST_STEPS` and `KILN_TEST_SEED` make it longer or other.
+#[test]
+fn after_any_history_incremental_equals_clean() {
+    let (project, (steps, seed)) = (project(), crate::histories::length_and_seed(16));
+    let mut random = fastrand::Rng::with_seed(seed);
+    project
+        .edit("src/main.c", "#include", "#if __has_include(<optional.h>)\n#include <optional.h>\n#endif\n#include")
+        .write("../system/s.h", "");
+    project.edit("src/a.c", "#include", "#include \"@ROOT@/system/s.h\"\n#include");
+    let (mut arguments, mut incremental) = ("", 0);
+    for step in 0..steps {
+        let number = random.u32(..1000);
+        let (path, text) = match random.u8(..9) {
+            0 => ("src/first/x.h", format!("#define X {number}\n")),
+            1 => ("src/second/x.h", format!("#define X {number}\n")),
+            2 => ("src/first/optional.h", format!("int optional = {number};\n")),
+            3 => ("src/extra.c", format!("int extra = {number};\n")),
+            4 => ("src/version.txt", number.to_string()),
+            5 => ("../system/s.h", format!("int system_value = {number};\n")),
+            6 => ("src/b.c", "broken".to_owned()),
+            _ => ("src/b.c", format!("int b(void) {{ return {number}; }}")),
+        };
+        let is_optional = path.contains("first") || path.contains("extra");
+        if is_optional && project.exists(path) && random.bool() {
+            project.remove(path);
+        } else {
+            project.write(path, &text).sh(&format!("touch -d 2001-01-01 '{}'", project.path(path).display()));
+        }
+        if random.u8(..6) == 0 {
+            arguments = ["", "-D foo=ON", "-D foo=X"][random.usize(..3)];
+        }
+        let (kept, clean) = (
+            project.kiln(&format!("build {arguments}")),
+            project.second_checkout().kiln(&format!("build {arguments} --cache-dir @ROOT@/clean-{step}")),
+        );
+        assert_eq!(
+            (kept.status, &kept.report["nodes"]["app"]["result"]),
+            (clean.status, &clean.report["nodes"]["app"]["result"]),
+            "seed {seed}, step {step}\n{}",
+            kept.stderr
+        );
+        incremental += usize::from(kept.stderr.contains("; incremental"));
+    }
+    assert!(incremental >= steps / 4, "only {incremental} of {steps} builds were incremental");
+}

@@ -1,0 +1,26 @@
+//! Tests of the real binary, with real tools, each in a temporary folder of its own. `scripts/test` gets the tools.
+
+mod harness;
+mod servers;
+
+mod archives;
+mod cache;
+mod cc;
+mod cmake;
+mod commands;
+mod copy;
+mod expressions;
+mod git;
+mod histories;
+mod keys;
+mod mistakes;
+mod patches;
+mod processes;
+mod python;
+mod relocation;
+mod restores;
+mod scheduling;
+mod secrets;
+mod tracing;
+mod wheel;
+mod working;
