@@ -59,11 +59,19 @@ impl Assembler<'_> {
             let selection = Selection::new(
                 &[within.unwrap_or(pattern).to_owned()].into_iter().chain(own_exclusions).collect::<Vec<_>>(),
             )?;
-            for (_, Entry { path, item }) in
+            for (pattern, Entry { path, item }) in
                 selection.pick(stored.as_deref().unwrap_or(inputs), node.unwrap_or("the project"))?
             {
                 let (name, content) = match (node, item) {
                     (_, Item::Folder) => continue,
+                    // A folder of patches may hold other files too, or nothing yet.
+                    _ if !pattern.has_wildcard()
+                        && pattern.base.as_bytes() != &path[..]
+                        && !path.ends_with(b".patch")
+                        && !path.ends_with(b".diff") =>
+                    {
+                        continue;
+                    }
                     (Some(node), Item::File(file)) => (format!("{path} in `{node}`"), self.store.reader().bytes(file)?),
                     (Some(node), Item::Link(_)) => {
                         bail!("{path} in `{node}` is a link; name the patch that it points at")

@@ -24,7 +24,7 @@ impl Attempt<'_> {
         let Job { pass, node, plan, .. } = self.job;
         let workspace = pass.engine.workspace;
         self.job.announce(None);
-        let engine = ContainerEngine::find(&self.runner)?;
+        let engine = ContainerEngine::find()?;
         let (work, source) = (workspace.work_folder(&node.name), self.source()?.expect("an image node has a source"));
         work.wipe(true)?;
         let text = pass.build_file(plan, &image.file)?;
@@ -46,7 +46,7 @@ impl Attempt<'_> {
     pub(super) fn run_in_container(&self, site: &Site, step: &Step) -> Result<()> {
         let Job { pass, node, plan, settings, scans, visible, .. } = self.job;
         let workspace = pass.engine.workspace;
-        let engine = ContainerEngine::find(&self.runner)?;
+        let engine = ContainerEngine::find()?;
         let image = match plan.container.as_ref().expect("it runs in a container") {
             Container::Image(name) => self.outside_image(name, &site.work)?,
             Container::Node(name) => {

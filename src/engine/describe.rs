@@ -3,7 +3,7 @@
 use super::pass::Pass;
 use crate::fetch::{Pin, Subject, image};
 use crate::model::plan::{Action, Container, Plan, Source};
-use crate::model::{Description, Digest, Folder, Map, MissingInput, Node, NodeId, Role, Tree, without_bom};
+use crate::model::{Dependency, Description, Digest, Folder, Map, MissingInput, Node, NodeId, Role, Tree, without_bom};
 use crate::parallel;
 use crate::workspace::{Scan, Workspace};
 use anyhow::{Context, Result};
@@ -136,6 +136,11 @@ impl Pass<'_> {
     pub(super) fn describe<'d>(&'d self, id: NodeId, scans: &Scans, pins: &Pins) -> Description<'d> {
         let node = self.node(id);
         let keyed = node.edges.iter().filter(|edge| edge.role != Role::Read);
+        let dependency = |dep: NodeId| Dependency {
+            name: self.graph[dep].name.as_str().into(),
+            view: self.outcome(dep).view,
+            result: self.outcome(dep).result,
+        };
         let pins: Vec<String> = pins.iter().filter_map(|(_, pin)| pin.as_ref().map(Pin::to_string)).collect();
         Description {
             name: node.name.as_str().into(),
@@ -156,7 +161,7 @@ impl Pass<'_> {
                 .zip(&scans.folders)
                 .map(|(folder, scan)| (folder.path.as_str().into(), scan.digest))
                 .collect(),
-            deps: keyed.map(|edge| (self.graph[edge.to].name.as_str().into(), self.outcome(edge.to).view)).collect(),
+            deps: keyed.map(|edge| dependency(edge.to)).collect(),
         }
     }
 }

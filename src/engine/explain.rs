@@ -155,7 +155,7 @@ impl Pass<'_> {
             }),
         );
         parts.extend(description.folders.iter().map(|(path, digest)| (format!("source {path}"), digest.short())));
-        parts.extend(description.deps.iter().map(|(name, digest)| (format!("dependency {name}"), digest.short())));
+        parts.extend(description.deps.iter().map(|dep| (format!("dependency {}", dep.name), dep.view.short())));
         parts.extend(description.input_files.entries().iter().filter_map(|entry| match &entry.item {
             Item::File(file) => Some((format!("input {}", entry.path), file_line(file.digest, file.executable))),
             Item::Link(target) => Some((format!("input {}", entry.path), format!("a link to {target}"))),

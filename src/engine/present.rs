@@ -42,7 +42,7 @@ impl Pass<'_> {
             let log = Log::unused(name, Workspace::log_file(workspace.project(), name), self.engine.listener);
             let runner = Runner::new(&log, None, None);
             // Without an engine, `image.tar` is still a result.
-            if let Ok(engine) = ContainerEngine::find(&runner) {
+            if let Ok(engine) = ContainerEngine::find() {
                 engine.load(&runner, &workspace.result_folder(name)).with_context(|| format!("in the node {name}"))?;
             }
         }

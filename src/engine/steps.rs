@@ -1,6 +1,7 @@
 //! Runs one step of a plan: in the node's environment, on its job slots, under the tracer.
 
 use super::job::{Attempt, Job};
+use crate::exec::container::{self, ContainerEngine};
 use crate::exec::trace::{Bounds, Observer, SEARCH_MARKER, Trace};
 use crate::exec::{Command, Environment, Mode, find_in, missing_tool};
 use crate::model::plan::{JOBS, Parallelism, Role, Script, Step};
@@ -88,6 +89,11 @@ impl Attempt<'_> {
         let has_room = visible.len() * (workspace.project().as_str().len() + 32) < LONGEST_ARGUMENT;
         for &dep in visible.iter().rev() {
             let (folder, layout) = (workspace.result_folder(&pass.graph[dep].name), pass.layout(dep));
+            if let Some(engine) =
+                (is_callers && pass.graph[dep].kind == "image").then(ContainerEngine::find).and_then(Result::ok)
+            {
+                environment.set(container::CHOICE, engine.program());
+            }
             if layout.has_bin {
                 environment.add("PATH", folder.join("bin"));
             }

@@ -7,8 +7,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-/// Chooses the engine, in place of trying both.
-const CHOICE: &str = "KILN_CONTAINER_ENGINE";
+/// Chooses the engine, in place of trying both. A `cache: false` node that uses an image finds it set.
+pub const CHOICE: &str = "KILN_CONTAINER_ENGINE";
 
 /// Runs inside the container. Not every image has bash.
 const LAUNCHER: &str = r#"PATH=${KILN_PATH:+$KILN_PATH:}$PATH
@@ -39,32 +39,28 @@ pub struct Contained<'a> {
 }
 
 impl ContainerEngine {
-    pub fn find(runner: &Runner) -> Result<&'static ContainerEngine> {
-        static FOUND: OnceLock<ContainerEngine> = OnceLock::new();
-        if let Some(engine) = FOUND.get() {
-            return Ok(engine);
-        }
-        let chosen = std::env::var(CHOICE).ok();
+    /// Found out once, by asking each engine whether it works.
+    pub fn find() -> Result<&'static ContainerEngine> {
+        static FOUND: OnceLock<Result<ContainerEngine, String>> = OnceLock::new();
+        FOUND.get_or_init(Self::search).as_ref().map_err(|complaint| anyhow!("{complaint}"))
+    }
+
+    fn search() -> Result<ContainerEngine, String> {
+        let chosen = std::env::var(CHOICE).ok().filter(|name| !name.is_empty());
         let mut complaints = Vec::new();
         for name in chosen.as_deref().map_or(vec!["docker", "podman"], |name| vec![name]) {
             let Ok(base) = Command::new(name, Environment::inherited(), Path::new("/")) else { continue };
-            match runner.attempt(&base.clone().args(["info"]))? {
-                Ok(info) => {
-                    let info = String::from_utf8_lossy(&info);
-                    let is_rootless = info.lines().any(|line| matches!(line.trim(), "rootless" | "rootless: true"));
-                    return Ok(FOUND.get_or_init(|| ContainerEngine {
-                        base,
-                        is_podman: info.contains("buildahVersion"),
-                        is_rootless,
-                    }));
-                }
-                Err(errors) => complaints.push(format!("{name}: {}", errors.lines().next().unwrap_or_default())),
+            let Ok(answer) = std::process::Command::new(&base.program).arg("info").output() else { continue };
+            let [info, errors] = [&answer.stdout, &answer.stderr].map(|text| String::from_utf8_lossy(text));
+            if answer.status.success() {
+                let is_rootless = info.lines().any(|line| matches!(line.trim(), "rootless" | "rootless: true"));
+                return Ok(ContainerEngine { base, is_podman: info.contains("buildahVersion"), is_rootless });
             }
+            complaints.push(format!("{name}: {}", errors.lines().next().unwrap_or_default()));
         }
-        Err(if complaints.is_empty() {
-            missing_tool(chosen.as_deref().unwrap_or("podman"))
-        } else {
-            anyhow!("no container engine works here ({})", complaints.join("; "))
+        Err(match complaints.is_empty() {
+            true => missing_tool(chosen.as_deref().unwrap_or("podman")).to_string(),
+            false => format!("no container engine works here ({})", complaints.join("; ")),
         })
     }
 
@@ -128,20 +124,22 @@ impl ContainerEngine {
             Path::new("--iidfile"),
             &id_file,
         ]);
-        build = if self.is_podman {
-            build.args(["--timestamp=0", "--format=docker", "--layers=false"])
-        } else {
-            build.env("SOURCE_DATE_EPOCH", "0")
-        };
         build = build.args(arguments.iter().map(|(name, value)| format!("--build-arg={name}={value}")));
-        // Both engines know the proxy variables as arguments, and keep them out of the image and its history.
-        let proxies = Environment::proxies()
-            .map(|(name, _)| format!("--build-arg={name}"))
-            .filter(|flag| !flag.to_lowercase().contains("socks"));
-        build = if network {
-            build.args(proxies)
+        build = build.args((!network).then_some("--network=none"));
+        // Either way, the proxies reach the build's commands, and neither the image nor its history.
+        build = if self.is_podman {
+            // Podman writes a random id into Docker's format, so that is used only for what the other cannot say.
+            let instructions = fs_err::read_to_string(file)?.to_uppercase();
+            let needs_docker_format = instructions.lines().any(|line| {
+                ["SHELL ", "HEALTHCHECK ", "ONBUILD "].iter().any(|word| line.trim_start().starts_with(word))
+            });
+            let format = if needs_docker_format { "--format=docker" } else { "--format=oci" };
+            build.args(["--timestamp=0", "--layers=false", format, &format!("--http-proxy={network}")])
         } else {
-            build.args(["--network=none"]).args(self.is_podman.then_some("--http-proxy=false"))
+            let proxies = Environment::proxies()
+                .map(|(name, _)| name)
+                .filter(|name| network && !name.eq_ignore_ascii_case("socks_proxy"));
+            build.env("SOURCE_DATE_EPOCH", "0").args(proxies.map(|name| format!("--build-arg={name}")))
         };
         runner.run(&build.args([context]), Mode::Free)?;
         let id = with_algorithm(fs_err::read_to_string(&id_file)?.trim());

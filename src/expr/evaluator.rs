@@ -2,6 +2,7 @@
 
 use super::names::{Binding, Instance, Names};
 use super::{as_text, is_nothing};
+use crate::exec::container::ContainerEngine;
 use crate::exec::find_in;
 use crate::model::plan::result_path;
 use crate::model::{Map, Set};
@@ -12,15 +13,21 @@ use minijinja::{Environment, Error, ErrorKind, UndefinedBehavior, Value};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
-const BUILT_IN: [&str; 5] = ["out", "read", "which", "host", "self"];
+const BUILT_IN: [&str; 6] = ["out", "read", "which", "container_engine", "host", "self"];
 /// What `read()` gives until the file exists. It passes for a number, a flag and a version.
 const STAND_IN: &str = "0";
+/// What `container_engine()` asks `which()` for. No program has this name.
+const ANY_ENGINE: &str = "/a container engine";
 const MOST_STEPS: u64 = 1_000_000;
 const DEEPEST_VARS: usize = 32;
 
 static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut jinja = Environment::new();
     jinja.set_undefined_behavior(UndefinedBehavior::Strict);
+    jinja.add_filter("version", |text: String, parts: Option<usize>| {
+        let numbers = text.split(|c: char| !c.is_ascii_digit()).filter_map(|number| number.parse::<u64>().ok());
+        numbers.take(parts.unwrap_or(usize::MAX)).collect::<Vec<_>>()
+    });
     jinja.set_fuel(Some(MOST_STEPS));
     jinja.set_auto_escape_callback(|_| minijinja::AutoEscape::None);
     let mut syntax = SyntaxConfig::builder();
@@ -130,6 +137,7 @@ impl Object for View {
                 known => view.pass("read()", known.map(|text| text.unwrap_or_default().into())),
             }),
             "which" => Value::from_function(move |program: String| view.evaluator.which(program)),
+            "container_engine" => Value::from_function(move || view.evaluator.which(ANY_ENGINE.to_owned())),
             "host" => Value::from_pairs([("os", std::env::consts::OS), ("arch", std::env::consts::ARCH)]),
             "self" if !evaluator.instance().name.is_empty() => result_path(&evaluator.instance().name).into(),
             _ => return None,
@@ -198,6 +206,9 @@ impl Evaluator {
 
     /// What `which()` answers.
     pub fn locate_program(program: &str) -> Option<String> {
+        if program == ANY_ENGINE {
+            return Some(ContainerEngine::find().ok()?.program().display().to_string());
+        }
         find_in(std::env::split_paths(&std::env::var_os("PATH")?), program)?.into_os_string().into_string().ok()
     }
 

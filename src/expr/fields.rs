@@ -120,9 +120,12 @@ impl Evaluator {
     /// The value of a param or var: one expression keeps its type, and all that is written is text.
     pub fn value(&self, yaml: &Yaml) -> Result<Value, Mistake> {
         match (&yaml.data, sole_expression(yaml)) {
-            (_, Some(expression)) => Ok(Some(self.expression(expression, yaml.at)?)
-                .filter(|value| !is_nothing(value))
-                .unwrap_or(Value::from(()))),
+            (_, Some(expression)) => Ok(match self.expression(expression, yaml.at)? {
+                value if is_nothing(&value) => Value::from(()),
+                // A slice or a filter's result is lazy, and would not compare with a list by its items.
+                value if is_list(&value) => items(&value).collect(),
+                value => value,
+            }),
             (Data::List(written), _) => {
                 let values: Vec<Value> = written.iter().map(|item| self.value(item)).collect::<Result<_, _>>()?;
                 Ok(values

@@ -77,7 +77,7 @@ pub fn with_exact_bases(build_file: &str, exact: &[(Base, String)]) -> String {
 impl Fetcher<'_> {
     /// Makes sure that the engine has an image, and returns its exact name. With `renew`, asks the registry first.
     pub fn obtain_image(&self, name: &str, pinned: Option<&Pin>, renew: bool) -> Result<Pin> {
-        let engine = ContainerEngine::find(self.runner)?;
+        let engine = ContainerEngine::find()?;
         let wanted = pinned.map_or_else(|| name.to_owned(), Pin::to_string);
         let is_here = engine.has(self.runner, &wanted)?;
         if !is_here || (renew && !name.starts_with("localhost/")) {

@@ -8,7 +8,7 @@ use serde::Deserialize;
 #[derive(Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Fields {
-    /// Patch files of the project or of other results. A glob's matches go in the order of their names.
+    /// Patch files of the project or of other results. A glob's matches, and a folder's `.patch` and `.diff` files, go in the order of their names.
     #[serde(default)]
     files: Vec<Glob>,
     /// How many leading folders to drop from the paths in them. By default 1.

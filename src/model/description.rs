@@ -28,8 +28,16 @@ pub struct Description<'a> {
     pub input_files: Arc<Tree>,
     /// The tree of each source folder.
     pub folders: Vec<(Cow<'a, str>, Digest)>,
-    /// For each dependency, its result together with its exports and what it carries.
-    pub deps: Vec<(Cow<'a, str>, Digest)>,
+    pub deps: Vec<Dependency<'a>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Dependency<'a> {
+    pub name: Cow<'a, str>,
+    /// Its result together with its exports and what it carries.
+    pub view: Digest,
+    /// Only for explaining: the view covers it.
+    pub result: Digest,
 }
 
 /// One way in which two descriptions differ.
@@ -52,7 +60,7 @@ impl Description<'_> {
         for (_, value) in &self.passed {
             hasher.digest(&value.unwrap_or_default());
         }
-        for (_, digest) in self.folders.iter().chain(&self.deps) {
+        for digest in self.folders.iter().map(|(_, digest)| digest).chain(self.deps.iter().map(|dep| &dep.view)) {
             hasher.digest(digest);
         }
         hasher.finish()
@@ -107,13 +115,22 @@ impl Description<'_> {
         said.extend(files.map(|(path, how)| format!("input {path} {how}")));
 
         let mut differences: Vec<_> = said.into_iter().map(Difference::Said).collect();
-        for (kind, now, earlier) in [("source", &self.folders, &old.folders), ("dependency", &self.deps, &old.deps)] {
-            let earlier: super::Map<&str, Digest> = earlier.iter().map(|(name, digest)| (&**name, *digest)).collect();
-            for (name, new) in now {
-                if let Some(&old) = earlier.get(&**name).filter(|old| *old != new) {
-                    differences.push(Difference::Tree { what: format!("{kind} {name}"), old, new: *new });
+        for (path, new) in &self.folders {
+            let earlier = old.folders.iter().find(|(other, digest)| other == path && digest != new);
+            differences.extend(earlier.map(|&(_, old)| Difference::Tree {
+                what: format!("source {path}"),
+                old,
+                new: *new,
+            }));
+        }
+        let earlier: super::Map<&str, &Dependency> = old.deps.iter().map(|dep| (&*dep.name, dep)).collect();
+        for Dependency { name, view, result } in &self.deps {
+            differences.extend(earlier.get(&**name).filter(|old| old.view != *view).map(|old| {
+                match old.result == *result {
+                    true => Difference::Said(format!("what dependency {name} exports or carries changed")),
+                    false => Difference::Tree { what: format!("dependency {name}"), old: old.result, new: *result },
                 }
-            }
+            }));
         }
         differences
     }

@@ -12,7 +12,7 @@ pub mod secrets;
 mod tree;
 
 pub use bytes::Bytes;
-pub use description::{Description, Difference};
+pub use description::{Dependency, Description, Difference};
 pub use digest::{Digest, Hasher};
 pub use event::{Event, Failure, Listener, Status};
 pub use graph::{Edge, Folder, Graph, Node, NodeId, Role, is_name_byte};

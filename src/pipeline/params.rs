@@ -6,8 +6,24 @@ use crate::expr::{Binding, Param, ParamType, Scope};
 use crate::yaml::{Data, Mistake, Pair, Yaml};
 use serde::{Deserialize, Serialize};
 
-const RESERVED: &[&str] =
-    &["out", "read", "which", "host", "self", "true", "false", "none", "if", "else", "and", "or", "not", "in", "is"];
+const RESERVED: &[&str] = &[
+    "out",
+    "read",
+    "which",
+    "container_engine",
+    "host",
+    "self",
+    "true",
+    "false",
+    "none",
+    "if",
+    "else",
+    "and",
+    "or",
+    "not",
+    "in",
+    "is",
+];
 
 /// A param as `kiln list` shows it.
 #[derive(Clone, Serialize)]

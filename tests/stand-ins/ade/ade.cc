@@ -1,0 +1,1 @@
+int ade() { return 0; }

@@ -1,0 +1,3 @@
+#include <mkl_cblas.h>
+
+int mkldnn(void) { return mklml_intel(); }

@@ -1,0 +1,3 @@
+#include "abi.h"
+
+extern "C" const char *ngraph_flavour() { return FLAVOUR " " TYPE; }

@@ -1,0 +1,17 @@
+# expect(NAME PATTERN): the variable must match. refuse_others(): nothing else may be on the command line.
+macro(expect name pattern)
+  list(APPEND expected ${name})
+  if(NOT "${${name}}" MATCHES "^(${pattern})$")
+    message(FATAL_ERROR "${name} is '${${name}}', and should match '${pattern}'")
+  endif()
+endmacro()
+
+macro(refuse_others)
+  get_cmake_property(given CACHE_VARIABLES)
+  foreach(name ${given})
+    get_property(type CACHE ${name} PROPERTY TYPE)
+    if(type STREQUAL UNINITIALIZED AND NOT name IN_LIST expected AND NOT name MATCHES "^CMAKE_")
+      message(FATAL_ERROR "unknown option ${name}")
+    endif()
+  endforeach()
+endmacro()

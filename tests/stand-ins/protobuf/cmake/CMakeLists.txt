@@ -1,0 +1,13 @@
+cmake_minimum_required(VERSION 3.13)
+project(protobuf CXX)
+include(../options.cmake)
+expect(protobuf_BUILD_TESTS OFF)
+expect(BUILD_SHARED_LIBS ON)
+refuse_others()
+
+include_directories(../src)
+add_library(protobuf ../src/protobuf.cc)
+add_executable(protoc ../src/protoc.cc)
+target_link_libraries(protoc protobuf)
+install(TARGETS protobuf protoc)
+install(DIRECTORY ../src/google DESTINATION include)

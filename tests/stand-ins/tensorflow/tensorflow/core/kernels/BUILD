@@ -1,0 +1,1 @@
+cc_library(name = "ops_testutil", srcs = ["ops_testutil.cc"])

@@ -1,0 +1,1 @@
+# deps = protodeps + well_known_proto_libs(),

@@ -1,0 +1,3 @@
+LINKS = {
+    "//third_party/systemlibs:protobuf.bzl": "protobuf.bzl",
+}
