@@ -113,3 +113,40 @@ need_git_lfs() {
   have git-lfs && return
   if from_conda git-lfs --no-deps git-lfs; then link git-lfs/bin/git-lfs; else need_packages git-lfs git-lfs; fi
 }
+
+need_turbo() {
+  have turbo && return
+  need_packages npm npm
+  say "installing Turborepo with npm into $tools/turbo"
+  npm install --silent --prefix "$tools/turbo" turbo@2
+  # The program itself, without the Node.js script that starts it.
+  link "$(cd "$tools" && find turbo/node_modules -type f -path '*linux*/bin/turbo' | head -n 1)"
+}
+
+# python_tool PROGRAM REQUIREMENT: a Python program in a venv of its own.
+python_tool() {
+  have "$1" && return
+  need python
+  say "installing $2 with pip into $tools/$1"
+  python3 -m venv --clear --without-pip "$tools/$1"
+  python3 -m pip --python "$tools/$1/bin/python" install --quiet --disable-pip-version-check "$2"
+  link "$1/bin/$1"
+}
+
+# need_debian_source NAME SUITE: the upstream tarball of a Debian source package, as $tools/sources/NAME.tar.
+need_debian_source() {
+  [[ -e $tools/sources/$1.tar ]] && return
+  have apt-get || give_up "the benchmarks take $1's sources from Debian; put a tar of them at $tools/sources/$1.tar"
+  say "getting the sources of $1 from Debian $2 into $tools/sources"
+  local state=$tools/sources/apt mirror url
+  mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m 1 '/debian/$')
+  mkdir -p "$state/lists/partial"
+  echo "deb-src [trusted=yes] $mirror $2 main" > "$state/sources.list"
+  local apt=(apt-get -qq -o "Dir::Etc::SourceList=$state/sources.list" -o Dir::Etc::SourceParts=/dev/null
+    -o "Dir::State::Lists=$state/lists" -o "Dir::Cache=$state")
+  "${apt[@]}" update 2>/dev/null
+  url=$("${apt[@]}" source --print-uris "$1" | grep -m 1 -o "^'[^']*orig.tar.[a-z]*'" | tr -d "'")
+  /usr/lib/apt/apt-helper -qq download-file "$url" "$state/${url##*/}" 2>/dev/null
+  case $url in *.xz) xz -d ;; *) gzip -d ;; esac < "$state/${url##*/}" > "$state/whole"
+  mv "$state/whole" "$tools/sources/$1.tar"
+}

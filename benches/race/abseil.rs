@@ -1,0 +1,129 @@
+//! Real sources: what tracing costs on abseil, and what a one-line edit of a patch costs.
+
+use crate::graph::turn;
+use crate::timing::{JOBS, Site, heading, locate, race as run, real_source};
+use std::cell::Cell;
+
+const OPTIONS: &str = "-G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_CXX_STANDARD=17 -DBUILD_TESTING=OFF -DCMAKE_POLICY_VERSION_MINIMUM=3.5";
+const EDITED: &str = "absl/strings/ascii.cc";
+
+/// A patch that puts one line at the top of a file, whose first line now is `first`.
+fn patch(file: &str, first: &str, line: &str) -> String {
+    format!("--- a/{file}\n+++ b/{file}\n@@ -1 +1,2 @@\n+{line}\n {first}\n")
+}
+
+fn with_sources(tar: &std::path::Path) -> Site {
+    let site = Site::new();
+    site.sh(&format!("mkdir abseil; tar -xf '{}' -C abseil --strip-components=1", tar.display()));
+    site.write("app/main.cc", "#include <absl/strings/ascii.h>\n#include <cstdio>\nextern int mark;\nint main() { std::printf(\"%s %d\", absl::AsciiStrToUpper(\"a\").c_str(), mark); }\n");
+    let lists = "cmake_minimum_required(VERSION 3.16)\nproject(app CXX)\nfind_package(absl REQUIRED)\nadd_executable(app main.cc)\ntarget_link_libraries(app absl::strings)\ninstall(TARGETS app)\n";
+    site.write("app/CMakeLists.txt", lists);
+    site
+}
+
+pub(crate) fn race() {
+    let Some(tar) = real_source("abseil") else { return };
+    let (kiln, hand, bob) = (with_sources(&tar), with_sources(&tar), locate("bob").map(|_| with_sources(&tar)));
+    kiln.write(
+        "kiln.yaml",
+        format!(
+            "nodes:
+  src: {{download: {{url: '{}', strip: 1}}}}
+  patched: {{source: src, patch: patches/mark.patch}}
+  abseil: {{source: patched, cmake: {{options: {{CMAKE_CXX_STANDARD: 17, BUILD_TESTING: OFF}}}}}}
+  app: {{source: ./app, deps: abseil, cmake: {{options: {{CMAKE_CXX_STANDARD: 17}}}}}}
+  wheel: {{source: app, wheel: {{name: app, version: 1}}}}",
+            tar.display()
+        ),
+    );
+    let original = hand.read(&format!("abseil/{EDITED}"));
+    let marks = Cell::new(0);
+    let edit = |site: &Site| {
+        let line = format!("int mark = {};", marks.replace(marks.get() + 1) + 1);
+        site.write("patches/mark.patch", patch(EDITED, original.lines().next().unwrap(), &line));
+        hand.dir.eq(&site.dir).then(|| site.write(&format!("abseil/{EDITED}"), format!("{line}\n{original}")));
+    };
+    let edited = |site: &Site, line: &str, program: &str| {
+        edit(site);
+        let took = site.time(line);
+        assert_eq!(site.sh(program), format!("A {}", marks.get()));
+        took
+    };
+    let make = |name: &str| format!("cmake --build build-{name} -j{JOBS}; cmake --install build-{name}");
+    let configure = |name: &str| format!("cmake -S {name} -B build-{name} {OPTIONS} -DCMAKE_INSTALL_PREFIX=$PWD/{name}-installed -DCMAKE_PREFIX_PATH=$PWD/abseil-installed");
+    let pack = "cd app-installed; gzip -c bin/app > ../app.gz";
+    let bash = |steps: &[&str]| format!("bash -ec '{}'", steps.join("; "));
+    let build = &format!("kiln build -j{JOBS} wheel app");
+
+    heading();
+    edit(&kiln);
+    edit(&hand);
+    let cold_kiln = || {
+        kiln.wipe("out ../cache").time("kiln build patched");
+        kiln.time(&format!("kiln build -j{JOBS} abseil"))
+    };
+    let cold_hand = || hand.wipe("build-abseil abseil-installed").time(&bash(&[&configure("abseil"), &make("abseil")]));
+    run("abseil with CMake, cold and traced", 3, &[("kiln", Some(&cold_kiln)), ("the same commands bare", Some(&cold_hand))]);
+
+    kiln.time(build);
+    hand.time(&bash(&[&configure("app"), &make("app")]));
+    let bob_build = &format!("bob dev wheel -j{JOBS}");
+    if let Some(bob) = &bob {
+        write_bob_recipes(bob);
+        edit(bob);
+        bob.time(bob_build);
+    }
+    let incremental = || edited(&kiln, build, "out/app/bin/app");
+    run(
+        "one line of a patch, through abseil, a dependant and a wheel",
+        7,
+        &[
+            ("kiln", Some(&incremental)),
+            ("ninja, install and pack by hand", Some(&|| edited(&hand, &bash(&[&make("abseil"), &make("app"), pack]), "app-installed/bin/app"))),
+            ("Bob", turn!(bob => edited(bob, bob_build, "dev/dist/app/1/workspace/bin/app"))),
+        ],
+    );
+    let clean = || {
+        kiln.time("kiln clean --work");
+        edited(&kiln, build, "out/app/bin/app")
+    };
+    run("the same", 1, &[("kiln", Some(&incremental)), ("kiln without its work folders", Some(&clean))]);
+}
+
+/// Bob's quickest way: the patch is a source, and only what it changes is written into a kept copy.
+fn write_bob_recipes(site: &Site) {
+    site.write("config.yaml", "bobMinimumVersion: '0.25'\n");
+    site.write("default.yaml", "whitelist: [PATH]\n");
+    let cmake = format!("[ -e build.ninja ] || cmake -S \"$source\" -B . {OPTIONS} -DCMAKE_INSTALL_PREFIX=$PWD/install -DCMAKE_PREFIX_PATH=${{2-}}\n  cmake --build . -j{JOBS}; cmake --install .");
+    let recipe = |name: &str, head: &str, source: &str| {
+        let text = format!("{head}\nbuildScript: |\n  export PATH='{}'\n  {source}\n  {cmake}\npackageScript: cp -a $1/install/. .\n", std::env::var("PATH").unwrap());
+        site.write(&format!("recipes/{name}.yaml"), text);
+    };
+    let import = |folder: &str, to: &str| format!("{{scm: import, url: {folder}, dir: {to}}}");
+    let patched = format!("source=$PWD/src; rsync -a --exclude /{EDITED} $1/abseil/ src; patch -o patched $1/abseil/{EDITED} $1/patches/mark.patch; cmp -s patched src/{EDITED} || cp patched src/{EDITED}");
+    recipe("abseil", &format!("checkoutSCM: [{}, {}]", import("abseil", "abseil"), import("patches", "patches")), &patched);
+    recipe("app", &format!("depends: [abseil]\ncheckoutSCM: {}", import("app", ".")), "source=$1");
+    site.write("recipes/wheel.yaml", "root: true\ndepends: [app]\nbuildScript: gzip -c $2/bin/app > app.gz\npackageScript: cp $1/app.gz .\n");
+}
+
+/// TensorFlow's 30,000 files as a source, with a build that does next to nothing, so that all the time is kiln's own.
+pub(crate) fn large_source() {
+    let Some(tar) = real_source("tensorflow") else { return };
+    let site = Site::new();
+    let nodes = "patched: {source: src, patch: patches/mark.patch}\n  built: {source: patched, incremental: true, run: head -n 1 configure.py > $out/f}";
+    site.write("kiln.yaml", format!("nodes:\n  src: {{download: {{url: '{}', strip: 1}}}}\n  {nodes}", tar.display()));
+    site.sh(&format!("mkdir ../plain; tar -xf '{}' -C ../plain --strip-components=1", tar.display()));
+    let (first, marks) = (site.sh("head -n 2 ../plain/configure.py"), Cell::new(0));
+    let edited = || {
+        let line = format!("# {}", marks.replace(marks.get() + 1));
+        site.write("patches/mark.patch", patch("configure.py", &first.replace('\n', "\n "), &line).replace("@@ -1 +1,2", "@@ -1,2 +1,3"));
+        let took = site.time("kiln build");
+        assert_eq!(site.read("out/built/f").trim(), line);
+        took
+    };
+    let copy = || site.wipe("../copy").time("cp -a ../plain ../copy");
+    heading();
+    run("TensorFlow's tree: unpack, patch, store and copy, cold", 3, &[("kiln", Some(&|| (site.wipe("out ../cache"), edited()).1)), ("one `cp -a`", Some(&copy))]);
+    run("one line of a patch: kiln's own share", 7, &[("kiln", Some(&edited)), ("one `cp -a`", Some(&copy))]);
+    run("restoring the patched tree", 5, &[("kiln", Some(&|| site.wipe("out/patched").time("kiln build patched"))), ("one `cp -a`", Some(&copy))]);
+}

@@ -1,0 +1,29 @@
+//! Races the release binary, with default settings, against its peers, and prints Markdown tables.
+//!
+//! Arguments pick tables by name. `scripts/bench` installs the peers; one that is missing shows as such.
+
+mod abseil;
+mod graph;
+mod ovtf;
+mod result;
+mod schedule;
+mod timing;
+mod wide;
+
+const TABLES: &[(&str, fn())] = &[
+    ("graph", graph::race),
+    ("result", result::race),
+    ("ovtf", ovtf::race),
+    ("abseil", abseil::race),
+    ("source", abseil::large_source),
+    ("schedule", schedule::race),
+    ("wide", wide::measure),
+];
+
+fn main() {
+    let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    for (name, table) in TABLES.iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name)) {
+        println!("\n### {name}\n");
+        table();
+    }
+}
