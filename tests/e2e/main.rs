@@ -11,6 +11,7 @@ mod cmake;
 mod commands;
 mod containers;
 mod copy;
+mod docs;
 mod expressions;
 mod git;
 mod histories;
