@@ -19,19 +19,22 @@ pub fn html(project: &Utf8Path, graph: &Graph, nodes: &[(NodeId, Option<Kept>)],
     let described = nodes.iter().map(|(id, kept)| {
         let (node, event) = (&graph[*id], happened.get(graph[*id].name.as_str()));
         let (log, cut) = excerpt::tail(&Workspace::log_file(project, &node.name), lines_each);
+        let status = event.map_or(Status::Cached, |event| event.status);
+        // What is kept of a node that was not built is from an earlier build.
+        let kept = kept.as_ref().filter(|_| matches!(status, Status::Ran | Status::Cached));
         json!({
             "name": node.name,
             "kind": node.kind,
             "description": secrets::mask(&node.settings().description),
             "needs": node.edges.iter().map(|edge| position[&edge.to]).collect::<Vec<_>>(),
-            "status": event.map_or(Status::Cached, |event| event.status),
+            "status": status,
             "reason": event.map(|event| &event.reason),
             "error": event.and_then(|event| event.error.as_ref()),
             "began": event.map_or(0.0, |event| event.began.as_secs_f64()),
             "took": event.map_or(0.0, |event| event.took.as_secs_f64()),
-            "cost": kept.as_ref().map(|kept| kept.cost.as_secs_f64()),
-            "memory": event.map(|event| event.peak_memory).or(kept.as_ref().map(|kept| kept.peak_memory)),
-            "size": kept.as_ref().and_then(|kept| kept.size),
+            "cost": kept.map(|kept| kept.cost.as_secs_f64()),
+            "memory": event.map(|event| event.peak_memory).or(kept.map(|kept| kept.peak_memory)),
+            "size": kept.and_then(|kept| kept.size),
             "log": log.join("\n"),
             "isLogCut": cut > 0,
         })

@@ -3,6 +3,8 @@
 const byId = (id) => document.getElementById(id);
 const { project, nodes } = JSON.parse(byId("data").textContent);
 const SVG_TAGS = new Set(["svg", "g", "rect", "text", "path", "line", "title"]);
+// A graph of more nodes than this is packed tightly, in columns of at most so many rows.
+const [MAP_FROM, MAP_ROWS] = [60, 50];
 
 function make(tag, attributes = {}, ...children) {
   const element = SVG_TAGS.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
@@ -51,28 +53,62 @@ function box(node, x, y, width, height) {
   return view(node, make("g", {}, make("rect", { x, y, width, height, rx: 3 }), label, make("title", {}, `${node.name}: ${node.status}`)));
 }
 
-function drawGraph() {
+// Gives each node a place, and returns the size of the whole.
+function layOut() {
   const columns = [];
-  nodes.forEach((node) => (columns[node.column] ??= []).push(node));
+  const add = (item, column) => (columns[column] ??= []).push(item);
+  for (const node of nodes) {
+    // A node's way is itself, then a gap in each column that its edges cross, so that none runs behind a box.
+    node.way = [node];
+    node.height = 24;
+    node.after = node.needs.map((need) => need.way[node.column - need.column - 1] ?? need);
+    add(node, node.column);
+    const reach = nodes.length > MAP_FROM ? 0 : Math.max(0, ...node.neededBy.map((other) => other.column));
+    for (let column = node.column + 1; column < reach; column++) {
+      node.way.push({ name: "", height: 0, after: [node.way.at(-1)] });
+      add(node.way.at(-1), column);
+    }
+  }
   let [width, height] = [10, 0];
   for (const column of columns) {
-    const middle = (node) => node.needs.reduce((sum, need) => sum + need.y, 0) / (node.needs.length || 1);
-    const boxWidth = Math.min(220, 16 + 7 * column.reduce((most, node) => Math.max(most, node.name.length), 0));
-    column.sort((a, b) => middle(a) - middle(b)).forEach((node, row) => Object.assign(node, { x: width, y: 10 + row * 32, width: boxWidth }));
+    for (const item of column) item.wish = item.after.reduce((sum, before) => sum + before.middle, 0) / (item.after.length || 1);
+    column.sort((a, b) => a.wish - b.wish);
+    const boxWidth = Math.min(220, 16 + 7 * column.reduce((most, item) => Math.max(most, item.name.length), 0));
+    let free = 10;
+    for (const item of column) {
+      if (nodes.length > MAP_FROM && free > MAP_ROWS * 32) [width, free] = [width + boxWidth + 8, 10];
+      const y = nodes.length > MAP_FROM ? free : Math.max(free, item.wish - item.height / 2);
+      Object.assign(item, { x: width, y, width: boxWidth, middle: y + item.height / 2 });
+      free = y + item.height + 8;
+      height = Math.max(height, free + 2);
+    }
     width += boxWidth + 34;
-    height = Math.max(height, 12 + column.length * 32);
   }
-  width -= 24;
+  return [width - 24, height];
+}
+
+function edgePath(need, node) {
+  let [x, y] = [need.x + need.width, need.middle];
+  let path = `M${x} ${y}`;
+  for (const stop of [...need.way.slice(1, node.column - need.column), node]) {
+    path += `C${x + 20} ${y} ${stop.x - 20} ${stop.middle} ${stop.x} ${stop.middle}`;
+    [x, y] = [stop.x + stop.width, stop.middle];
+    if (stop !== node) path += `H${x}`;
+  }
+  return path;
+}
+
+function drawGraph() {
+  const [width, height] = layOut();
   const svg = make("svg", { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none" });
   for (const node of nodes) {
     for (const need of node.needs) {
-      const [x, y] = [need.x + need.width, need.y + 12];
-      const edge = svg.appendChild(make("path", { d: `M${x} ${y}C${x + 20} ${y} ${node.x - 20} ${node.y + 12} ${node.x} ${node.y + 12}` }));
+      const edge = svg.appendChild(make("path", { d: edgePath(need, node) }));
       node.edges.push(edge);
       need.edges.push(edge);
     }
   }
-  nodes.forEach((node) => svg.append(box(node, node.x, node.y, node.width, 24)));
+  nodes.forEach((node) => svg.append(box(node, node.x, node.y, node.width, node.height)));
   const [frame, button] = [byId("graph"), byId("zoom")];
   frame.append(svg);
   // A graph that is a little too wide is shrunk. A large one starts as a map, without names.
@@ -89,7 +125,7 @@ function drawGraph() {
     show(!svg.classList.contains("fitted"));
     chosen.views[0].scrollIntoView({ block: "nearest", inline: "center" });
   });
-  show(isLarge && nodes.length > 60);
+  show(isLarge && nodes.length > MAP_FROM);
 }
 
 function drawTimeline() {
@@ -110,9 +146,11 @@ function drawTimeline() {
   });
   const height = 32 + laneEnds.length * 28;
   const svg = make("svg", { width: width + 20, height });
-  for (let step = 0; step <= 4; step++) {
-    const at = x((end * step) / 4);
-    const label = make("text", { x: at + (step < 4 ? 4 : -4), y: 16, class: "tick", "text-anchor": step < 4 ? "start" : "end" }, time((end * step) / 4));
+  const steps = [0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600];
+  const step = steps.find((step) => x(step) >= 90) ?? end / 4;
+  for (let count = 0; x(count * step) < width - 40; count++) {
+    const at = x(count * step);
+    const label = make("text", { x: at + 4, y: 16, class: "tick" }, count ? time(count * step) : "0");
     svg.append(make("line", { x1: at, x2: at, y1: 4, y2: height }), label);
   }
   bars.forEach((bar) => svg.append(bar));
@@ -139,14 +177,20 @@ function drawTable() {
   sort(columns[1][2]);
 }
 
+const link = (node) => `#${encodeURIComponent(node.name)}`;
+
 let chosen;
 function choose(node) {
   for (const [marked, isOn] of [[chosen, false], [node, true]]) {
     marked?.views.forEach((element) => element.classList.toggle("chosen", isOn));
     marked?.edges.forEach((edge) => edge.classList.toggle("near", isOn));
   }
+  // Edges share stretches, so the marked ones go on top of the rest, and still beneath the boxes.
+  byId("graph").querySelector("g").before(...node.edges);
   chosen = node;
-  const links = (others) => others.slice(0, 100).map((other) => make("a", { href: `#${encodeURIComponent(other.name)}` }, other.name));
+  // The address follows the choice, or a link to the node that it named before would do nothing.
+  history.replaceState(null, "", link(node));
+  const links = (others) => others.slice(0, 100).map((other) => make("a", { href: link(other) }, other.name));
   const facts = [
     ["outcome", make("span", { class: `status ${node.status}` }, node.status)],
     ["kind", node.kind],
@@ -179,7 +223,7 @@ if (nodes.length) {
   drawGraph();
   drawTimeline();
   drawTable();
-  const linked = () => nodes.find((node) => `#${encodeURIComponent(node.name)}` === location.hash);
+  const linked = () => nodes.find((node) => link(node) === location.hash);
   addEventListener("hashchange", () => linked() && choose(linked()));
   choose(linked() ?? nodes.find((node) => node.status === "failed") ?? nodes.reduce((slowest, node) => (node.took >= slowest.took ? node : slowest)));
 }
