@@ -17,6 +17,8 @@ pub mod exec;
 
 pub mod fetch;
 
+pub mod remote;
+
 pub mod assemble;
 
 pub mod yaml;

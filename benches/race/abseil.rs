@@ -50,7 +50,11 @@ pub(crate) fn race() {
         took
     };
     let make = |name: &str| format!("cmake --build build-{name} -j{JOBS}; cmake --install build-{name}");
-    let configure = |name: &str| format!("cmake -S {name} -B build-{name} {OPTIONS} -DCMAKE_INSTALL_PREFIX=$PWD/{name}-installed -DCMAKE_PREFIX_PATH=$PWD/abseil-installed");
+    let configure = |name: &str| {
+        format!(
+            "cmake -S {name} -B build-{name} {OPTIONS} -DCMAKE_INSTALL_PREFIX=$PWD/{name}-installed -DCMAKE_PREFIX_PATH=$PWD/abseil-installed"
+        )
+    };
     let pack = "cd app-installed; gzip -c bin/app > ../app.gz";
     let bash = |steps: &[&str]| format!("bash -ec '{}'", steps.join("; "));
     let build = &format!("kiln build -j{JOBS} wheel app");
@@ -63,7 +67,11 @@ pub(crate) fn race() {
         kiln.time(&format!("kiln build -j{JOBS} abseil"))
     };
     let cold_hand = || hand.wipe("build-abseil abseil-installed").time(&bash(&[&configure("abseil"), &make("abseil")]));
-    run("abseil with CMake, cold and traced", 3, &[("kiln", Some(&cold_kiln)), ("the same commands bare", Some(&cold_hand))]);
+    run(
+        "abseil with CMake, cold and traced",
+        3,
+        &[("kiln", Some(&cold_kiln)), ("the same commands bare", Some(&cold_hand))],
+    );
 
     kiln.time(build);
     hand.time(&bash(&[&configure("app"), &make("app")]));
@@ -79,7 +87,10 @@ pub(crate) fn race() {
         7,
         &[
             ("kiln", Some(&incremental)),
-            ("ninja, install and pack by hand", Some(&|| edited(&hand, &bash(&[&make("abseil"), &make("app"), pack]), "app-installed/bin/app"))),
+            (
+                "ninja, install and pack by hand",
+                Some(&|| edited(&hand, &bash(&[&make("abseil"), &make("app"), pack]), "app-installed/bin/app")),
+            ),
             ("Bob", turn!(bob => edited(bob, bob_build, "dev/dist/app/1/workspace/bin/app"))),
         ],
     );
@@ -94,16 +105,30 @@ pub(crate) fn race() {
 fn write_bob_recipes(site: &Site) {
     site.write("config.yaml", "bobMinimumVersion: '0.25'\n");
     site.write("default.yaml", "whitelist: [PATH]\n");
-    let cmake = format!("[ -e build.ninja ] || cmake -S \"$source\" -B . {OPTIONS} -DCMAKE_INSTALL_PREFIX=$PWD/install -DCMAKE_PREFIX_PATH=${{2-}}\n  cmake --build . -j{JOBS}; cmake --install .");
+    let cmake = format!(
+        "[ -e build.ninja ] || cmake -S \"$source\" -B . {OPTIONS} -DCMAKE_INSTALL_PREFIX=$PWD/install -DCMAKE_PREFIX_PATH=${{2-}}\n  cmake --build . -j{JOBS}; cmake --install ."
+    );
     let recipe = |name: &str, head: &str, source: &str| {
-        let text = format!("{head}\nbuildScript: |\n  export PATH='{}'\n  {source}\n  {cmake}\npackageScript: cp -a $1/install/. .\n", std::env::var("PATH").unwrap());
+        let text = format!(
+            "{head}\nbuildScript: |\n  export PATH='{}'\n  {source}\n  {cmake}\npackageScript: cp -a $1/install/. .\n",
+            std::env::var("PATH").unwrap()
+        );
         site.write(&format!("recipes/{name}.yaml"), text);
     };
     let import = |folder: &str, to: &str| format!("{{scm: import, url: {folder}, dir: {to}}}");
-    let patched = format!("source=$PWD/src; rsync -a --exclude /{EDITED} $1/abseil/ src; patch -o patched $1/abseil/{EDITED} $1/patches/mark.patch; cmp -s patched src/{EDITED} || cp patched src/{EDITED}");
-    recipe("abseil", &format!("checkoutSCM: [{}, {}]", import("abseil", "abseil"), import("patches", "patches")), &patched);
+    let patched = format!(
+        "source=$PWD/src; rsync -a --exclude /{EDITED} $1/abseil/ src; patch -o patched $1/abseil/{EDITED} $1/patches/mark.patch; cmp -s patched src/{EDITED} || cp patched src/{EDITED}"
+    );
+    recipe(
+        "abseil",
+        &format!("checkoutSCM: [{}, {}]", import("abseil", "abseil"), import("patches", "patches")),
+        &patched,
+    );
     recipe("app", &format!("depends: [abseil]\ncheckoutSCM: {}", import("app", ".")), "source=$1");
-    site.write("recipes/wheel.yaml", "root: true\ndepends: [app]\nbuildScript: gzip -c $2/bin/app > app.gz\npackageScript: cp $1/app.gz .\n");
+    site.write(
+        "recipes/wheel.yaml",
+        "root: true\ndepends: [app]\nbuildScript: gzip -c $2/bin/app > app.gz\npackageScript: cp $1/app.gz .\n",
+    );
 }
 
 /// TensorFlow's 30,000 files as a source, with a build that does next to nothing, so that all the time is kiln's own.
@@ -116,14 +141,25 @@ pub(crate) fn large_source() {
     let (first, marks) = (site.sh("head -n 2 ../plain/configure.py"), Cell::new(0));
     let edited = || {
         let line = format!("# {}", marks.replace(marks.get() + 1));
-        site.write("patches/mark.patch", patch("configure.py", &first.replace('\n', "\n "), &line).replace("@@ -1 +1,2", "@@ -1,2 +1,3"));
+        site.write(
+            "patches/mark.patch",
+            patch("configure.py", &first.replace('\n', "\n "), &line).replace("@@ -1 +1,2", "@@ -1,2 +1,3"),
+        );
         let took = site.time("kiln build");
         assert_eq!(site.read("out/built/f").trim(), line);
         took
     };
     let copy = || site.wipe("../copy").time("cp -a ../plain ../copy");
     heading();
-    run("TensorFlow's tree: unpack, patch, store and copy, cold", 3, &[("kiln", Some(&|| (site.wipe("out ../cache"), edited()).1)), ("one `cp -a`", Some(&copy))]);
+    run(
+        "TensorFlow's tree: unpack, patch, store and copy, cold",
+        3,
+        &[("kiln", Some(&|| (site.wipe("out ../cache"), edited()).1)), ("one `cp -a`", Some(&copy))],
+    );
     run("one line of a patch: kiln's own share", 7, &[("kiln", Some(&edited)), ("one `cp -a`", Some(&copy))]);
-    run("restoring the patched tree", 5, &[("kiln", Some(&|| site.wipe("out/patched").time("kiln build patched"))), ("one `cp -a`", Some(&copy))]);
+    run(
+        "restoring the patched tree",
+        5,
+        &[("kiln", Some(&|| site.wipe("out/patched").time("kiln build patched"))), ("one `cp -a`", Some(&copy))],
+    );
 }

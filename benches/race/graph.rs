@@ -11,7 +11,9 @@ impl Graph {
     pub(crate) fn layered(nodes: usize) -> Graph {
         let (width, mut random) = (nodes / LAYERS, fastrand::Rng::with_seed(nodes as u64));
         let deps = |node: usize| {
-            let mut deps: Vec<usize> = (0..if node < width { 0 } else { random.usize(1..=5) }).map(|_| (node / width - 1) * width + random.usize(..width)).collect();
+            let mut deps: Vec<usize> = (0..if node < width { 0 } else { random.usize(1..=5) })
+                .map(|_| (node / width - 1) * width + random.usize(..width))
+                .collect();
             deps.sort_unstable();
             deps.dedup();
             deps
@@ -20,8 +22,17 @@ impl Graph {
     }
 
     /// One text for each node, from its number and its dependencies as `spelt`, joined by `separator`.
-    fn each(&self, spelt: impl Fn(usize) -> String, separator: &str, text: impl Fn(usize, String) -> String) -> Vec<String> {
-        self.0.iter().enumerate().map(|(node, deps)| text(node, deps.iter().map(|&dep| spelt(dep)).collect::<Vec<_>>().join(separator))).collect()
+    fn each(
+        &self,
+        spelt: impl Fn(usize) -> String,
+        separator: &str,
+        text: impl Fn(usize, String) -> String,
+    ) -> Vec<String> {
+        self.0
+            .iter()
+            .enumerate()
+            .map(|(node, deps)| text(node, deps.iter().map(|&dep| spelt(dep)).collect::<Vec<_>>().join(separator)))
+            .collect()
     }
 
     fn site(&self) -> Site {
@@ -32,14 +43,23 @@ impl Graph {
 
     pub(crate) fn for_kiln(&self) -> Site {
         let (site, names) = (self.site(), self.each(|dep| format!("n{dep}"), ", ", |_, deps| deps));
-        let node = |node: usize, files| format!("  n{node}:\n    inputs: src/{node}\n    deps: [{}]\n    run: cat src/{node} {files} | cksum > $out/sum\n", names[node]);
+        let node = |node: usize, files| {
+            format!(
+                "  n{node}:\n    inputs: src/{node}\n    deps: [{}]\n    run: cat src/{node} {files} | cksum > $out/sum\n",
+                names[node]
+            )
+        };
         site.write("kiln.yaml", format!("nodes:\n{}", self.each(|dep| format!("out/n{dep}/sum"), " ", node).concat()));
         site
     }
 
     fn for_ninja(&self) -> Option<Site> {
         let site = locate("ninja").map(|_| self.site())?;
-        let builds = self.each(|dep| format!("out/{dep}"), " ", |node, deps| format!("build out/{node}: sum src/{node} {deps}\n"));
+        let builds = self.each(
+            |dep| format!("out/{dep}"),
+            " ",
+            |node, deps| format!("build out/{node}: sum src/{node} {deps}\n"),
+        );
         site.write("build.ninja", format!("rule sum\n  command = cat $in | cksum > $out\n{}", builds.concat()));
         Some(site)
     }
@@ -47,7 +67,11 @@ impl Graph {
     pub(crate) fn for_bazel(&self) -> Option<Site> {
         let site = locate("bazel").map(|_| self.site())?;
         bazel_workspace(&site);
-        let rule = |node, deps| format!("genrule(name = 'n{node}', srcs = ['src/{node}', {deps}], outs = ['out/{node}'], cmd = 'cat $(SRCS) | cksum > $@')\n");
+        let rule = |node, deps| {
+            format!(
+                "genrule(name = 'n{node}', srcs = ['src/{node}', {deps}], outs = ['out/{node}'], cmd = 'cat $(SRCS) | cksum > $@')\n"
+            )
+        };
         site.write("BUILD", self.each(|dep| format!("':n{dep}'"), ", ", rule).concat());
         Some(site)
     }
@@ -55,7 +79,12 @@ impl Graph {
     fn for_turbo(&self) -> Option<Site> {
         let site = locate("turbo").map(|_| Site::new())?;
         let files = self.each(|dep| format!("../n{dep}/sum"), " ", |_, files| files);
-        let package = |node: usize, deps| format!(r#"{{"name": "n{node}", "version": "1.0.0", "dependencies": {{{deps}}}, "scripts": {{"build": "cat src {} | cksum > sum"}}}}"#, files[node]);
+        let package = |node: usize, deps| {
+            format!(
+                r#"{{"name": "n{node}", "version": "1.0.0", "dependencies": {{{deps}}}, "scripts": {{"build": "cat src {} | cksum > sum"}}}}"#,
+                files[node]
+            )
+        };
         for (node, package) in self.each(|dep| format!(r#""n{dep}": "*""#), ", ", package).into_iter().enumerate() {
             site.write(&format!("packages/n{node}/package.json"), package);
             site.write(&format!("packages/n{node}/src"), format!("source {node}\n"));
@@ -65,12 +94,16 @@ impl Graph {
     }
 }
 
-pub(crate) const TURBO: &str = "turbo run build --cache-dir=../cache --concurrency=2 --output-logs=none --no-update-notifier";
+pub(crate) const TURBO: &str =
+    "turbo run build --cache-dir=../cache --concurrency=2 --output-logs=none --no-update-notifier";
 
 pub(crate) fn turbo_workspace(site: &Site, output: &str) {
     site.write("package.json", r#"{"name": "root", "packageManager": "npm@10.0.0", "workspaces": ["packages/*"]}"#);
     site.write("package-lock.json", r#"{"name": "root", "lockfileVersion": 3, "packages": {}}"#);
-    site.write("turbo.json", format!(r#"{{"tasks": {{"build": {{"dependsOn": ["^build"], "outputs": ["{output}"]}}}}}}"#));
+    site.write(
+        "turbo.json",
+        format!(r#"{{"tasks": {{"build": {{"dependsOn": ["^build"], "outputs": ["{output}"]}}}}}}"#),
+    );
     site.write(".gitignore", format!("{}\n.turbo\n", output.trim_end_matches("/**")));
     site.sh("git init -q; git add -A; git -c user.name=bench -c user.email=bench@example.invalid -c gc.auto=0 commit -qm work");
 }
@@ -85,15 +118,22 @@ pub(crate) use turn;
 
 pub(crate) fn race() {
     heading();
-    let (build, ninja_build, bazel_build) = (&format!("kiln build -j{JOBS}"), &format!("ninja -j{JOBS}"), &format!("{BAZEL} build //..."));
+    let (build, ninja_build, bazel_build) =
+        (&format!("kiln build -j{JOBS}"), &format!("ninja -j{JOBS}"), &format!("{BAZEL} build //..."));
     for nodes in [10, 1000, 10_000] {
         let graph = Graph::layered(nodes);
         let (kiln, ninja) = (graph.for_kiln(), graph.for_ninja());
         let (turbo, bazel) = if nodes == 1000 { (graph.for_turbo(), graph.for_bazel()) } else { (None, None) };
         let last = nodes - 1;
         let check = || {
-            let outputs = [(&ninja, format!("out/{last}")), (&turbo, format!("packages/n{last}/sum")), (&bazel, format!("bazel-bin/out/{last}"))];
-            outputs.iter().for_each(|(site, path)| _ = site.as_ref().inspect(|site| assert_eq!(site.read(path), kiln.read(&format!("out/n{last}/sum")))));
+            let outputs = [
+                (&ninja, format!("out/{last}")),
+                (&turbo, format!("packages/n{last}/sum")),
+                (&bazel, format!("bazel-bin/out/{last}")),
+            ];
+            outputs.iter().for_each(|(site, path)| {
+                _ = site.as_ref().inspect(|site| assert_eq!(site.read(path), kiln.read(&format!("out/n{last}/sum"))))
+            });
         };
         kiln.time(build);
         for (site, line) in [(&ninja, ninja_build.as_str()), (&turbo, TURBO), (&bazel, bazel_build)] {
@@ -106,35 +146,55 @@ pub(crate) fn race() {
             took
         };
         if nodes != 1000 {
-            run(&format!("no-op, {nodes} nodes"), 41, &[("kiln", Some(&no_op)), ("ninja", turn!(ninja => ninja.time(ninja_build)))]);
+            run(
+                &format!("no-op, {nodes} nodes"),
+                41,
+                &[("kiln", Some(&no_op)), ("ninja", turn!(ninja => ninja.time(ninja_build)))],
+            );
         }
         if nodes == 10_000 {
             // The first node of the last layer but one that has three dependants.
-            let edited = (nodes - 2 * nodes / LAYERS..).find(|node| graph.0.iter().filter(|deps| deps.contains(node)).count() == 3).unwrap();
+            let edited = (nodes - 2 * nodes / LAYERS..)
+                .find(|node| graph.0.iter().filter(|deps| deps.contains(node)).count() == 3)
+                .unwrap();
             let count = Cell::new(0);
             let edit = |site: &Site, line: &str| {
                 site.write(&format!("src/{edited}"), (count.replace(count.get() + 1) / 2).to_string());
                 site.time(line)
             };
-            run("one edit that reruns 4 of 10000 nodes", 21, &[("kiln", Some(&|| edit(&kiln, build))), ("ninja", turn!(ninja => edit(ninja, ninja_build)))]);
+            run(
+                "one edit that reruns 4 of 10000 nodes",
+                21,
+                &[("kiln", Some(&|| edit(&kiln, build))), ("ninja", turn!(ninja => edit(ninja, ninja_build)))],
+            );
         }
         if nodes == 1000 {
             run(
                 "no-op, 1000 nodes",
                 21,
-                &[("kiln", Some(&no_op)), ("ninja", turn!(ninja => ninja.time(ninja_build))), ("Turborepo", turn!(turbo => turbo.time(TURBO))), ("Bazel", turn!(bazel => bazel.time(bazel_build)))],
+                &[
+                    ("kiln", Some(&no_op)),
+                    ("ninja", turn!(ninja => ninja.time(ninja_build))),
+                    ("Turborepo", turn!(turbo => turbo.time(TURBO))),
+                    ("Bazel", turn!(bazel => bazel.time(bazel_build))),
+                ],
             );
             let bazel_anew = |bazel: &Site, cache: &str| {
                 bazel.time(&format!("{BAZEL} clean"));
                 bazel.wipe(cache).time(bazel_build)
             };
-            for (work, flag) in [("new checkout, warm cache, 1000 nodes", ""), ("the same, restoring every node (`--all`)", " --all")] {
+            for (work, flag) in
+                [("new checkout, warm cache, 1000 nodes", ""), ("the same, restoring every node (`--all`)", " --all")]
+            {
                 run(
                     work,
                     7,
                     &[
                         ("kiln", Some(&|| kiln.wipe("out").time(&format!("{build}{flag}")))),
-                        ("Turborepo", turn!(turbo => turbo.wipe("packages/*/sum packages/*/.turbo .turbo").time(TURBO))),
+                        (
+                            "Turborepo",
+                            turn!(turbo => turbo.wipe("packages/*/sum packages/*/.turbo .turbo").time(TURBO)),
+                        ),
                         ("Bazel", turn!(bazel => bazel_anew(bazel, "nothing"))),
                     ],
                 );

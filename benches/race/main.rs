@@ -5,6 +5,10 @@
 mod abseil;
 mod graph;
 mod ovtf;
+#[path = "../../tests/e2e/relay.rs"]
+#[expect(dead_code)]
+mod relay;
+mod remote;
 mod result;
 mod schedule;
 mod timing;
@@ -13,6 +17,7 @@ mod wide;
 const TABLES: &[(&str, fn())] = &[
     ("graph", graph::race),
     ("result", result::race),
+    ("remote", remote::race),
     ("ovtf", ovtf::race),
     ("abseil", abseil::race),
     ("source", abseil::large_source),

@@ -51,12 +51,22 @@ pub(crate) fn race() {
         3,
         &[
             ("kiln", Some(&|| checked(site.wipe("out ../cache").time(build), site.read("out/check/result.txt")))),
-            ("a plain script", Some(&|| checked(site.wipe("plain").time("bash -euo pipefail ../plain.sh"), site.log()))),
+            (
+                "a plain script",
+                Some(&|| checked(site.wipe("plain").time("bash -euo pipefail ../plain.sh"), site.log())),
+            ),
         ],
     );
     let op = Site::new();
     op.sh(&format!("cp -R '{}'/plain/bridge/op/{{.bazelrc,[A-Zdpt]*}} .", site.dir.display()));
     let bazel_build = &format!("{BAZEL} build //:_ovtf_op.so");
     op.time(bazel_build);
-    run("`graphs/ovtf`, no-op", 21, &[("kiln", Some(&|| site.time(build))), ("a warm Bazel server, on the op alone", Some(&|| op.time(bazel_build)))]);
+    run(
+        "`graphs/ovtf`, no-op",
+        21,
+        &[
+            ("kiln", Some(&|| site.time(build))),
+            ("a warm Bazel server, on the op alone", Some(&|| op.time(bazel_build))),
+        ],
+    );
 }

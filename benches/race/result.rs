@@ -9,7 +9,8 @@ const FILES: usize = 20_000;
 /// Files of 2 to 33 kB in 400 folders. They compress about as well as source code.
 pub(crate) fn write_tar(path: &Path) {
     let mut random = fastrand::Rng::with_seed(1);
-    let words: Vec<String> = (0..4000).map(|_| (0..random.usize(2..14)).map(|_| random.lowercase()).chain([' ']).collect()).collect();
+    let words: Vec<String> =
+        (0..4000).map(|_| (0..random.usize(2..14)).map(|_| random.lowercase()).chain([' ']).collect()).collect();
     let mut tar = tar::Builder::new(std::io::BufWriter::new(std::fs::File::create(path).unwrap()));
     for file in 0..FILES {
         let (size, mut text) = (random.usize(2000..33_000), String::new());
@@ -61,26 +62,49 @@ pub(crate) fn race() {
     plain.sh("mkdir big; tar -xf big.tar -C big");
     let (kiln, bazel, turbo) = (for_kiln(&tar), for_bazel(&tar), locate("turbo").map(|_| Site::new()));
     if let Some(turbo) = &turbo {
-        turbo.write("packages/big/package.json", r#"{"name": "big", "scripts": {"build": "mkdir big && tar -xf big.tar -C big"}}"#);
+        turbo.write(
+            "packages/big/package.json",
+            r#"{"name": "big", "scripts": {"build": "mkdir big && tar -xf big.tar -C big"}}"#,
+        );
         turbo.sh(&format!("cp '{}' packages/big", tar.display()));
         turbo_workspace(turbo, "big/**");
     }
     let bazel_build = &format!("{BAZEL} build //...");
     bazel.as_ref().map(|bazel| bazel.time(bazel_build));
     heading();
-    run("20000-file result, cold", 5, &[("kiln", Some(&|| kiln.wipe("out ../cache").time("kiln build"))), ("Turborepo", turn!(turbo => turbo.wipe("packages/big/big ../cache").time(TURBO)))]);
+    run(
+        "20000-file result, cold",
+        5,
+        &[
+            ("kiln", Some(&|| kiln.wipe("out ../cache").time("kiln build"))),
+            ("Turborepo", turn!(turbo => turbo.wipe("packages/big/big ../cache").time(TURBO))),
+        ],
+    );
     run(
         "the same, restore",
         7,
         &[
             ("kiln", Some(&|| kiln.wipe("out/big").time("kiln build"))),
             ("Turborepo", turn!(turbo => turbo.wipe("packages/big/big").time(TURBO))),
-            ("Bazel", turn!(bazel => (bazel.time(&format!("{BAZEL} clean")), bazel.wipe("nothing").time(bazel_build)).1)),
+            (
+                "Bazel",
+                turn!(bazel => (bazel.time(&format!("{BAZEL} clean")), bazel.wipe("nothing").time(bazel_build)).1),
+            ),
             ("`cp -a`", Some(&|| plain.wipe("copy").time("cp -a big copy"))),
         ],
     );
-    run("the same, no-op", 11, &[("kiln", Some(&|| kiln.time("kiln build"))), ("Turborepo", turn!(turbo => turbo.time(TURBO))), ("Bazel", turn!(bazel => bazel.time(bazel_build)))]);
-    for (site, folder) in [(Some(&kiln), "out/big"), (turbo.as_ref(), "packages/big/big"), (bazel.as_ref(), "bazel-bin/big")] {
+    run(
+        "the same, no-op",
+        11,
+        &[
+            ("kiln", Some(&|| kiln.time("kiln build"))),
+            ("Turborepo", turn!(turbo => turbo.time(TURBO))),
+            ("Bazel", turn!(bazel => bazel.time(bazel_build))),
+        ],
+    );
+    for (site, folder) in
+        [(Some(&kiln), "out/big"), (turbo.as_ref(), "packages/big/big"), (bazel.as_ref(), "bazel-bin/big")]
+    {
         site.inspect(|site| assert_eq!(fingerprint(site, folder), fingerprint(&plain, "big")));
     }
 }

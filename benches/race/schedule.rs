@@ -23,8 +23,13 @@ fn pipeline(slots: usize, seed: u64) -> String {
     let node = |(number, &(start, end)): (usize, &(u64, u64))| {
         let earlier = (0..jobs.len()).filter(|&other| jobs[other].1 <= start);
         let count = random.usize(..3);
-        let deps: Vec<String> = random.choose_multiple(earlier, count).into_iter().map(|dep| format!("n{dep}")).collect();
-        format!("  n{number}: {{deps: [{}], run: 'sleep {}; : ${{{{ round }}}}'}}\n", deps.join(", "), (end - start) as f64 / 1000.0)
+        let deps: Vec<String> =
+            random.choose_multiple(earlier, count).into_iter().map(|dep| format!("n{dep}")).collect();
+        format!(
+            "  n{number}: {{deps: [{}], run: 'sleep {}; : ${{{{ round }}}}'}}\n",
+            deps.join(", "),
+            (end - start) as f64 / 1000.0
+        )
     };
     format!("params: {{round: 0}}\nnodes:\n{}", jobs.iter().enumerate().map(node).collect::<String>())
 }
@@ -37,6 +42,10 @@ pub(crate) fn race() {
         let build = || site.time(&format!("kiln build -j{slots} -D round={}", round.replace(round.get() + 1)));
         build();
         let nodes = site.read("kiln.yaml").matches("sleep").count();
-        run(&format!("second build of {nodes} nodes on {slots} slots"), 1, &[("kiln", Some(&build)), ("a perfect schedule", Some(&|| Duration::from_millis(MILLIS)))]);
+        run(
+            &format!("second build of {nodes} nodes on {slots} slots"),
+            1,
+            &[("kiln", Some(&build)), ("a perfect schedule", Some(&|| Duration::from_millis(MILLIS)))],
+        );
     }
 }

@@ -33,9 +33,15 @@ impl Site {
     pub(crate) fn command(&self, line: &str) -> Command {
         let words = shlex::split(line).unwrap();
         // Looked up now, so that no runner's time includes a search along PATH.
-        let program = if words[0] == "kiln" { KILN.into() } else { locate(&words[0]).unwrap_or_else(|| words[0].clone().into()) };
+        let program =
+            if words[0] == "kiln" { KILN.into() } else { locate(&words[0]).unwrap_or_else(|| words[0].clone().into()) };
         let mut command = Command::new(program);
-        command.args(&words[1..]).env("KILN", KILN).current_dir(&self.dir).env("KILN_CACHE_DIR", self.root.join("cache")).env("TURBO_TELEMETRY_DISABLED", "1");
+        command
+            .args(&words[1..])
+            .env("KILN", KILN)
+            .current_dir(&self.dir)
+            .env("KILN_CACHE_DIR", self.root.join("cache"))
+            .env("TURBO_TELEMETRY_DISABLED", "1");
         // cargo adds its own folders here, and every program that starts would search them.
         command.env_remove("LD_LIBRARY_PATH").stdin(Stdio::null());
         command
@@ -88,8 +94,14 @@ pub(crate) const BAZEL: &str = "bazel --output_base=../bazel --nohome_rc";
 
 /// A Bazel workspace that needs no network, with a disk cache.
 pub(crate) fn bazel_workspace(site: &Site) {
-    site.sh(&format!("cp -R '{}/graphs/ovtf/bridge/op/third_party' .; echo third_party > .bazelignore", env!("CARGO_MANIFEST_DIR")));
-    site.write("WORKSPACE", "[local_repository(name = name, path = 'third_party/' + name) for name in ['rules_cc', 'rules_java']]");
+    site.sh(&format!(
+        "cp -R '{}/graphs/ovtf/bridge/op/third_party' .; echo third_party > .bazelignore",
+        env!("CARGO_MANIFEST_DIR")
+    ));
+    site.write(
+        "WORKSPACE",
+        "[local_repository(name = name, path = 'third_party/' + name) for name in ['rules_cc', 'rules_java']]",
+    );
     site.write(".bazelrc", format!("build --jobs={JOBS} --disk_cache={}/cache --show_result=0\n", site.root.display()));
 }
 
@@ -99,7 +111,9 @@ pub(crate) fn locate(program: &str) -> Option<PathBuf> {
 
 /// A tar of a real project's sources, which `scripts/bench` gets.
 pub(crate) fn real_source(name: &str) -> Option<PathBuf> {
-    let found = std::env::var_os("KILN_BENCH_SOURCES").map(|folder| Path::new(&folder).join(format!("{name}.tar"))).filter(|tar| tar.exists());
+    let found = std::env::var_os("KILN_BENCH_SOURCES")
+        .map(|folder| Path::new(&folder).join(format!("{name}.tar")))
+        .filter(|tar| tar.exists());
     found.or_else(|| {
         println!("Not measured: it needs the sources of {name}, which scripts/bench gets.");
         None

@@ -159,7 +159,9 @@ impl Assembler<'_> {
                 hunk_called(&file.readings[0], path, line)
             ),
             None if errors.contains("No such file") => {
-                bail!("{name} does not apply: it names a file that the source lacks; check `strip` and `dir`")
+                bail!(
+                    "{name} does not apply: it names a file that the source lacks; check `strip` and `dir`, and the `strip` of a `download` that it comes from"
+                )
             }
             None => bail!("{name} does not apply"),
         }

@@ -1,6 +1,7 @@
 //! The command line's grammar and help.
 
 use super::setup::{node_names, param_names};
+use super::shared::Shared;
 use crate::pipeline::parse_size;
 use camino::Utf8PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
@@ -220,9 +221,6 @@ pub(super) struct Build {
     pub shared: Shared,
 }
 
-#[derive(Args, Default)]
-pub(super) struct Shared {}
-
 #[derive(Args)]
 pub(super) struct Nodes {
     #[arg(value_name = "NODE", add = Candidates::new(node_names))]
@@ -249,6 +247,6 @@ pub(super) enum GraphFormat {
     Json,
 }
 
-fn pair(text: &str) -> Result<(String, String), &'static str> {
+pub(super) fn pair(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write it as NAME=VALUE")
 }

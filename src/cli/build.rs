@@ -35,9 +35,15 @@ pub(super) fn build(common: &Common, arguments: &Build) -> Result<u8> {
         ..Options::default()
     };
     if arguments.dry_run {
-        return look::dry_run(&Session::inspect(common, pipeline)?, options, &targets, arguments).map(|()| 0);
+        return look::dry_run(
+            &Session::inspect(common, pipeline)?.with(&arguments.shared),
+            options,
+            &targets,
+            arguments,
+        )
+        .map(|()| 0);
     }
-    let session = Session::claim(common, pipeline)?;
+    let session = Session::claim(common, pipeline)?.with(&arguments.shared);
     let summary = run(&session, options, &targets)?;
     let graph = &session.pipeline.graph;
     if let Some(path) = &arguments.report {

@@ -1,8 +1,9 @@
 //! The commands that answer a question and build nothing.
 
-use super::arguments::{Build, Common, Format, GraphFormat, Shared};
+use super::arguments::{Build, Common, Format, GraphFormat};
 use super::build::{LAST_BUILD, write_json};
 use super::session::Session;
+use super::shared::Shared;
 use super::{answer, answer_json, table};
 use crate::disk;
 use crate::engine::{Forecast, Options, Prospect};
@@ -141,8 +142,8 @@ pub(super) fn graph(common: &Common, names: &[String], format: GraphFormat) -> R
     }
 }
 
-pub(super) fn explain(common: &Common, name: &str, format: Format, _shared: &Shared) -> Result<()> {
-    let session = Session::inspect(common, Pipeline::load(common.request()?)?)?;
+pub(super) fn explain(common: &Common, name: &str, format: Format, shared: &Shared) -> Result<()> {
+    let session = Session::inspect(common, Pipeline::load(common.request()?)?)?.with(shared);
     let (id, graph) = (session.pipeline.select_one(name)?, &session.pipeline.graph);
     let (forecast, explanation) =
         session.conclude(session.engine(Options::default())?.explain(&session.pipeline, id))?;
@@ -217,6 +218,12 @@ pub(super) fn report(common: &Common, output: Option<Utf8PathBuf>, trace: Option
         .into_iter()
         .map(|id| (id, engine.kept(&pipeline.graph[id].name)))
         .collect();
+    let with_events: crate::model::Set<&String> = build.events.iter().map(|event| &event.node).collect();
+    if let Some((id, _)) =
+        nodes.iter().find(|(id, kept)| kept.is_none() && !with_events.contains(&pipeline.graph[*id].name))
+    {
+        bail!(Misuse(format!("`{}` is new since the last build; run `kiln build` first", pipeline.graph[*id].name)));
+    }
     let path = output.map_or_else(|| session.workspace.own("report.html"), Into::into);
     let page = ui::html(pipeline.project(), &pipeline.graph, &nodes, &build);
     disk::with_parents(&path, || fs_err::write(&path, &page))?;

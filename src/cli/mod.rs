@@ -6,12 +6,13 @@ mod edit;
 mod look;
 mod session;
 mod setup;
+mod shared;
 mod upkeep;
 mod watch;
 
 use crate::exec::cancel::{self, Interrupted};
-use crate::linux;
 use crate::model::{Misuse, secrets};
+use crate::{engine, linux};
 use anyhow::Result;
 use arguments::{Arguments, Command};
 use clap::Parser;
@@ -27,7 +28,8 @@ pub fn main() -> ExitCode {
         return if linux::supervise(&words[2..]).is_ok() { ExitCode::SUCCESS } else { FAILED.into() };
     }
     setup::complete_if_asked();
-    match run(Arguments::parse_from(words)) {
+    let is_worker = words.get(1).is_some_and(|first| first == engine::WORKER);
+    match if is_worker { engine::work().map(|()| 0) } else { run(Arguments::parse_from(words)) } {
         Ok(status) => status.into(),
         Err(error) if error.is::<Interrupted>() => cancel::EXIT_STATUS.into(),
         // The reader of an answer has had enough.

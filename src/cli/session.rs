@@ -1,6 +1,7 @@
 //! What most commands begin with: the pipeline, its checkout, the cache and the console.
 
 use super::arguments::Common;
+use super::shared::Shared;
 use crate::engine::{Engine, Options};
 use crate::exec::cancel;
 use crate::model::{Listener, MissingInput, Misuse};
@@ -22,6 +23,7 @@ pub(super) struct Session {
     pub workspace: Workspace,
     pub store: Store,
     pub console: Arc<Console>,
+    shared: Shared,
 }
 
 impl Common {
@@ -93,7 +95,7 @@ impl Session {
     pub(super) fn inspect(common: &Common, pipeline: Pipeline) -> Result<Session> {
         let (cache, console) = (common.cache_folder(Some(&pipeline))?, common.console(&pipeline.request));
         let workspace = Workspace::inspect(pipeline.project(), &cache, console.clone())?;
-        Ok(Session { store: Store::open(&cache)?, pipeline, workspace, console })
+        Ok(Session { store: Store::open(&cache)?, pipeline, workspace, console, shared: Shared::default() })
     }
 
     /// Holds the checkout until it is dropped.
@@ -115,10 +117,15 @@ impl Session {
         for (node, folder) in &pipeline.request.edits {
             console.note(Some(node), &format!("built from your checkout in {folder}, until `kiln edit {node} --stop`"));
         }
-        Ok(Session { pipeline, workspace, store, console })
+        Ok(Session { pipeline, workspace, store, console, shared: Shared::default() })
+    }
+
+    pub(super) fn with(self, shared: &Shared) -> Session {
+        Session { shared: shared.clone(), ..self }
     }
 
     pub(super) fn engine(&self, options: Options) -> Result<Engine<'_>> {
+        let options = Options { remotes: self.shared.connect(options.offline, self.console.clone())?, ..options };
         Engine::new(&self.pipeline, &self.workspace, &self.store, &*self.console, options)
     }
 

@@ -12,6 +12,8 @@ pub(super) enum Decision {
     Hit,
     /// It must run, for this reason.
     Run(String),
+    /// The shared cache must be asked about this key first.
+    Ask(Digest),
 }
 
 fn today() -> u32 {
@@ -20,7 +22,10 @@ fn today() -> u32 {
 
 impl Engine<'_> {
     pub(super) fn facts(&self, digest: Digest) -> Option<Vec<Fact>> {
-        self.fact_lists.get(digest.0).or_else(|| self.store.facts(digest))
+        self.fact_lists
+            .get(digest.0)
+            .or_else(|| self.store.facts(digest))
+            .or_else(|| Some(self.options.remotes.cache.as_ref()?.facts(digest)?.to_vec()))
     }
 
     /// All of a record's facts; `None` if some are lost.
@@ -104,9 +109,15 @@ impl Pass<'_> {
                 if is_renewed { "its pin is being updated" } else { "it is not pinned in kiln.lock yet" }.to_owned(),
             ));
         }
-        self.mention_branch(id, &pins);
+        if !self.nodes[id.index()].was_seen.swap(true, std::sync::atomic::Ordering::Relaxed) {
+            self.mention_branch(id, &pins);
+        }
         let description = self.describe(id, self.scans(id)?, &pins);
-        if self.take_hit(id, &description)? || self.take_superset(id)? {
+        if self.take_hit(id, &description)? {
+            return Ok(Decision::Hit);
+        } else if self.shared_cache(id).is_some_and(|remote| !remote.knows(description.key())) {
+            return Ok(Decision::Ask(description.key()));
+        } else if self.take_shared(id, &description)? || self.take_superset(id)? {
             return Ok(Decision::Hit);
         }
         Ok(Decision::Run(self.reason(id, description)))

@@ -106,17 +106,39 @@ impl Engine<'_> {
 impl Pass<'_> {
     pub(super) fn forecast(&self, order: &[NodeId]) -> Result<Vec<Forecast>> {
         self.scan_ahead(order)?;
+        let mut prospects: Vec<Option<Prospect>> = self.graph.nodes.iter().map(|_| None).collect();
+        let mut open = order.to_vec();
+        // Each round asks the shared cache about all that can be asked about by then.
+        while !open.is_empty() {
+            let (answer, answers) = std::sync::mpsc::channel();
+            for &id in &open {
+                let edges = &self.graph[id].edges;
+                if edges.iter().any(|edge| prospects[edge.to.index()].is_none()) {
+                    continue;
+                }
+                prospects[id.index()] = Some(match edges.iter().find(|edge| !self.has_outcome(edge.to)) {
+                    Some(edge) => Prospect::Unknown(edge.to),
+                    None => match self.decide(id) {
+                        Ok(Decision::Hit) => Prospect::Cached,
+                        Ok(Decision::Run(reason)) => {
+                            Prospect::Runs(secrets::mask(&self.with_folder_verdict(id, reason)))
+                        }
+                        Ok(Decision::Ask(key)) => {
+                            self.ask(id, key, answer.clone());
+                            continue;
+                        }
+                        Err(error) if error.is::<Misuse>() || error.is::<MissingInput>() => return Err(error),
+                        Err(error) => Prospect::Runs(secrets::mask(&format!("{error:#}"))),
+                    },
+                });
+            }
+            drop(answer);
+            answers.into_iter().for_each(drop);
+            open.retain(|id| prospects[id.index()].is_none());
+        }
         let mut forecasts = Vec::with_capacity(order.len());
         for &id in order {
-            let prospect = match self.graph[id].edges.iter().find(|edge| !self.has_outcome(edge.to)) {
-                Some(edge) => Prospect::Unknown(edge.to),
-                None => match self.decide(id) {
-                    Ok(Decision::Hit) => Prospect::Cached,
-                    Ok(Decision::Run(reason)) => Prospect::Runs(secrets::mask(&self.with_folder_verdict(id, reason))),
-                    Err(error) if error.is::<Misuse>() || error.is::<MissingInput>() => return Err(error),
-                    Err(error) => Prospect::Runs(secrets::mask(&format!("{error:#}"))),
-                },
-            };
+            let prospect = prospects[id.index()].take().expect("none is open");
             let outcome = self.has_outcome(id).then(|| self.outcome(id));
             let last_cost =
                 || self.engine.last.get(&self.graph[id].name).map(|last| Duration::from_millis(last.record.millis));

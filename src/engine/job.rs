@@ -1,6 +1,7 @@
 //! One node that has to run: its attempts, the checks after them, and its record.
 
 use super::NodeSummary;
+use super::delegate::StaysLocal;
 use super::describe::{Pins, Scans};
 use super::pass::Pass;
 use super::present::Lost;
@@ -21,7 +22,7 @@ pub(super) struct Finish<'a> {
     pub summary: NodeSummary,
     pub trouble: Option<(anyhow::Error, Failure)>,
     /// Held until the scheduler knows what the node has made ready, so that its slot is not lent meanwhile.
-    pub grant: Grant<'a>,
+    pub grant: Option<Grant<'a>>,
 }
 
 pub(super) struct Job<'a> {
@@ -68,22 +69,43 @@ pub(super) struct Findings {
 }
 
 impl Reason {
+    pub(super) fn announce(&self, pass: &Pass, id: NodeId, how: Option<&str>) {
+        let (Reason { why, remaining, announced }, node) = (self, &pass.graph[id].name);
+        announced.get_or_init(|| {
+            let reason = secrets::mask(&how.map_or_else(|| why.clone(), |how| format!("{why}; {how}")));
+            let expected = pass.engine.last.get(node).map(|last| Duration::from_millis(last.record.millis));
+            pass.engine.listener.hear(Event::Started { node, reason: &reason, expected, remaining: *remaining });
+            reason
+        });
+    }
+
     pub(super) fn unspoken() -> Reason {
         Reason { why: String::new(), remaining: Duration::ZERO, announced: String::new().into() }
     }
 }
 
+/// Without a grant, the node goes to a remote worker.
 pub(super) fn run<'a>(
     pass: &'a Pass<'a>,
     id: NodeId,
     (why, remaining): (String, Duration),
-    grant: Grant<'a>,
+    grant: Option<Grant<'a>>,
 ) -> Finish<'a> {
     let (engine, name, began) = (pass.engine, &pass.graph[id].name, Instant::now());
     let log = Log::begin(name, Workspace::log_file(engine.workspace.project(), name), engine.listener);
     let reason = Reason { why, remaining, announced: OnceLock::new() };
     let mut summary = NodeSummary::new(id, Status::Ran);
-    let outcome = Job::new(pass, id, &log, &grant, &reason).and_then(|job| job.complete(&mut summary));
+    let outcome = match &grant {
+        Some(grant) => Job::new(pass, id, &log, grant, &reason).and_then(|job| job.complete(&mut summary)),
+        None => pass.delegate(id, &log, &reason, &mut summary),
+    };
+    let outcome = match outcome {
+        Err(error) if error.is::<StaysLocal>() => {
+            summary.reason = reason.why;
+            return Finish { summary, trouble: Some((error, Failure::default())), grant };
+        }
+        outcome => outcome,
+    };
     if pass.graph[id].always_runs {
         engine.forget_answers();
     }
@@ -138,19 +160,7 @@ impl<'a> Job<'a> {
 
     /// Tells the user that the node runs, and why. `how` says what becomes of its work folder.
     pub(super) fn announce(&self, how: Option<&str>) {
-        let Reason { why, remaining, announced } = self.reason;
-        announced.get_or_init(|| {
-            let reason = secrets::mask(&how.map_or_else(|| why.clone(), |how| format!("{why}; {how}")));
-            let expected =
-                self.pass.engine.last.get(&self.node.name).map(|last| Duration::from_millis(last.record.millis));
-            self.pass.engine.listener.hear(Event::Started {
-                node: &self.node.name,
-                reason: &reason,
-                expected,
-                remaining: *remaining,
-            });
-            reason
-        });
+        self.reason.announce(self.pass, self.id, how);
     }
 
     pub(super) fn attempt(&self) -> Attempt<'_> {
@@ -176,7 +186,10 @@ impl<'a> Job<'a> {
                 // With fresh inputs or a new pin, it may be a hit after all.
                 let description = self.describe();
                 let is_pinned = self.pins.lock().unwrap().iter().all(|(_, pin)| pin.is_some());
-                if is_pinned && description.key() != first_key && pass.take_hit(self.id, &description)? {
+                if is_pinned
+                    && description.key() != first_key
+                    && (pass.take_hit(self.id, &description)? || pass.take_shared(self.id, &description)?)
+                {
                     summary.status = Status::Cached;
                     return Ok(());
                 }
@@ -249,7 +262,7 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    /// Stores the record, if the result may be cached, and settles the node.
+    /// Makes the record from what was found, and settles the node.
     fn record(&self, result: Digest, tree: &Tree, covered: &[NodeId], took: Duration) -> Result<()> {
         let Job { pass, id, node, plan, .. } = self.job;
         let engine = pass.engine;
@@ -275,7 +288,17 @@ impl Attempt<'_> {
         let tying_file = findings.tie.or_else(|| engine.workspace.tying_path(tree).cloned());
         let is_cached = findings.uncacheable.is_none() && !node.always_runs;
         if let Some(file) = tying_file.as_ref().filter(|_| is_cached) {
-            self.job.log.note(&format!("{file} holds the project's path, so this result is a hit only at this path"));
+            let is_inherited = covered
+                .iter()
+                .any(|&dep| engine.last(&pass.graph[dep].name).is_some_and(|last| last.record.tie.is_some()));
+            let cure = if is_inherited {
+                ""
+            } else {
+                " (the usual causes: `-g` without `-ffile-prefix-map`, or a run path without `$ORIGIN`)"
+            };
+            self.job
+                .log
+                .note(&format!("{file} holds the project's path, so this result is a hit only at this path{cure}"));
         }
         let record = Record {
             result,
@@ -288,23 +311,35 @@ impl Attempt<'_> {
             millis: took.as_millis() as u64,
             peak_memory: self.runner.peak_memory(),
         };
-        let key = description.key();
-        let uncached = findings.uncacheable.map(|why| secrets::mask(&why)).filter(|_| !node.always_runs);
-        if let Some(why) = uncached.as_ref().filter(|why| *why != super::steps::UNTRACEABLE) {
-            self.job.log.note(&format!("its result is not cached: {why}"));
-        }
-        if is_cached {
-            engine.store.add_record(key, &description, &record)?;
-        }
-        engine.remember(
-            &node.name,
-            key,
-            record.clone(),
-            uncached.or_else(|| node.always_runs.then(|| "it had `cache: false`".to_owned())),
-        )?;
-        pass.settle(*id, key, &record);
+        pass.conclude(*id, &description, record, findings.uncacheable, self.job.log)?;
         *pass.nodes[id.index()].present.lock().unwrap() = Some(None);
-        engine.ran.lock().unwrap().insert(*id, (key, record));
+        Ok(())
+    }
+}
+
+impl Pass<'_> {
+    /// Settles a node that has run, and stores its record unless there is a reason not to.
+    pub(super) fn conclude(
+        &self,
+        id: NodeId,
+        description: &Description,
+        record: Record,
+        uncacheable: Option<String>,
+        log: &Log,
+    ) -> Result<()> {
+        let (engine, node, key) = (self.engine, self.node(id), description.key());
+        let uncached = match uncacheable {
+            _ if node.always_runs => Some("it had `cache: false`".to_owned()),
+            why => why.map(|why| secrets::mask(&why)),
+        };
+        match &uncached {
+            None => engine.store.add_record(key, description, &record)?,
+            Some(why) if node.always_runs || why == super::steps::UNTRACEABLE => {}
+            Some(why) => log.note(&format!("its result is not cached: {why}")),
+        }
+        engine.remember(&node.name, key, record.clone(), uncached)?;
+        self.settle(id, key, &record);
+        engine.ran.lock().unwrap().insert(id, (key, record));
         Ok(())
     }
 }

@@ -6,6 +6,7 @@
 mod compile;
 mod contained;
 mod decide;
+mod delegate;
 mod describe;
 mod explain;
 mod job;
@@ -15,12 +16,17 @@ mod present;
 mod produce;
 mod reason;
 mod schedule;
+mod shared;
 mod shell;
 mod steps;
 mod supersets;
+mod worker;
 
+pub use delegate::Workers;
 pub use explain::{Explanation, Forecast, Kept, Prospect};
+pub use shared::Remotes;
 pub use shell::Shell;
+pub use worker::{WORKER, work};
 
 use crate::exec::{Environment, Host, Log, Runner, Slots};
 use crate::fetch::{Lock, Subject};
@@ -52,6 +58,7 @@ pub struct Options {
     pub accept_host: bool,
     /// Describe each node's key in the summary.
     pub describe: bool,
+    pub remotes: Remotes,
 }
 
 pub struct Engine<'a> {
@@ -69,6 +76,10 @@ pub struct Engine<'a> {
     verdicts: RwLock<Map<Digest, bool>>,
     /// What ran in this build. A later pass takes it even if it could not be cached.
     ran: Mutex<Map<NodeId, (Digest, Record)>>,
+    /// Results that a server lists and could not give.
+    lost: Mutex<Set<Digest>>,
+    /// Nodes that remote workers have failed to serve.
+    staying: Mutex<Set<NodeId>>,
     /// Values that no result may hold.
     secrets: OnceLock<Vec<Vec<u8>>>,
     said_untraceable: Once,
@@ -128,13 +139,19 @@ impl<'a> Engine<'a> {
         options: Options,
     ) -> Result<Engine<'a>> {
         Ok(Engine {
-            host: Host::new(workspace, &pipeline.graph.host_ignore)?,
+            host: Host::new(
+                workspace,
+                &pipeline.graph.host_ignore,
+                options.remotes.workers.as_ref().map(Workers::pool),
+            )?,
             lock: Lock::new(workspace, listener, options.locked),
             slots: OnceLock::new(),
             last: workspace.ledger("last"),
             fact_lists: workspace.ledger("facts"),
             verdicts: RwLock::default(),
             ran: Mutex::default(),
+            lost: Mutex::default(),
+            staying: Mutex::default(),
             secrets: OnceLock::new(),
             said_untraceable: Once::new(),
             started: Instant::now(),
@@ -167,7 +184,9 @@ impl<'a> Engine<'a> {
         for _ in 0..order.len() + 3 {
             let pass = Pass::new(self, pipeline);
             pass.scan_ahead(&order)?;
-            let is_whole = schedule::run(&pass, &order, &mut history).and_then(|()| pass.settle_out(targets, &order));
+            let is_whole = pass.pushing(|to_push| {
+                schedule::run(&pass, &order, &mut history, to_push).and_then(|()| pass.settle_out(targets, &order))
+            });
             let is_complete = order.iter().all(|&id| pass.has_outcome(id));
             let finished = is_whole.and_then(|()| is_complete.then(|| finally(&pass)).transpose());
             restored += pass.restored();

@@ -1,6 +1,7 @@
 //! One pass over the graph: what is known so far of each node.
 
 use super::describe::Scans;
+use super::shared::as_loss;
 use super::{Engine, NodeSummary};
 use crate::exec::Runner;
 use crate::expr::Reads;
@@ -10,9 +11,10 @@ use crate::model::{
     Bytes, Digest, Folder, Graph, Hasher, Item, Node, NodeId, Record, Role, Set, Status, Tree, secrets, without_bom,
 };
 use crate::pipeline::{Pipeline, Replanned};
+use crate::store::Damaged;
 use crate::workspace::Layout;
 use anyhow::{Context, Result, bail};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
@@ -36,7 +38,10 @@ pub(super) struct Known {
     replanned: OnceLock<Box<Node>>,
     /// Its inputs as the pass began.
     pub scans: OnceLock<Scans>,
+    pub was_seen: AtomicBool,
     outcome: OnceLock<Outcome>,
+    /// Held while its bytes come from a server.
+    pub fetching: Mutex<()>,
     /// Set once the result is known to be in `out/`. The layout is filled in when a dependant asks.
     pub present: Mutex<Option<Option<Box<Layout>>>>,
 }
@@ -210,16 +215,30 @@ impl<'a> Pass<'a> {
 
     /// A small file of a result, as it is stored.
     pub(super) fn read_file(&self, id: NodeId, path: &str, limit: u64) -> Result<Vec<u8>> {
+        let (store, result) = (self.engine.store, self.outcome(id).result);
+        let read = |tree: &Tree, bytes: &dyn Fn(&crate::model::File) -> Result<Vec<u8>>| match file_at(tree, path) {
+            Some(file) if file.size <= limit => bytes(file),
+            Some(_) => bail!("the file is larger than the limit of {}", bytesize::ByteSize(limit)),
+            None => bail!(
+                "there is no such file in the result; {}",
+                crate::model::suggest(path, tree.files().filter_map(|(path, _)| str::from_utf8(path).ok()))
+            ),
+        };
         self.healing(&[id], || {
-            let tree = self.engine.store.tree(self.outcome(id).result)?;
-            match file_at(&tree, path) {
-                Some(file) if file.size <= limit => self.engine.store.reader().bytes(file),
-                Some(_) => bail!("the file is larger than the limit of {}", bytesize::ByteSize(limit)),
-                None => bail!(
-                    "there is no such file in the result; {}",
-                    crate::model::suggest(path, tree.files().filter_map(|(path, _)| str::from_utf8(path).ok()))
-                ),
+            if store.has_tree(result) {
+                return read(&store.tree(result)?, &|file| store.reader().bytes(file));
             }
+            // Only a server has the result. One file of it is noted, so that the next build need not ask.
+            let name = Digest::of(format!("{path} in {result}").as_bytes());
+            if let Some(Bytes(bytes)) = store.note(name) {
+                return Ok(bytes);
+            }
+            let (remote, manifest) = self.holder(id).ok_or(Damaged)?;
+            let bytes = remote
+                .browse(result, &manifest, store)
+                .and_then(|(tree, bytes)| read(&tree, &bytes))
+                .map_err(as_loss)?;
+            store.put_note(name, &Bytes(bytes.clone())).map(|()| bytes)
         })
     }
 

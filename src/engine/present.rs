@@ -36,7 +36,7 @@ impl Pass<'_> {
         }
         let (workspace, name) = (self.engine.workspace, &self.graph[id].name);
         if workspace.condition(name, self.wanted(id))? == Condition::Different {
-            self.healing(&[id], || self.restore(id))?;
+            self.healing(&[id], || self.fetch(id).and_then(|()| self.restore(id)))?;
         }
         if self.graph[id].kind == "image" {
             let log = Log::unused(name, Workspace::log_file(workspace.project(), name), self.engine.listener);
@@ -73,8 +73,8 @@ impl Pass<'_> {
         Layout::clone(layout)
     }
 
-    /// Runs `action`, which reads the stored trees of `nodes`. If one is damaged it is stored again from `out/`,
-    /// and if it is not there either, its record goes and the error is [`Lost`].
+    /// Runs `action`, which reads the stored trees of `nodes`. If one is damaged it is stored again from `out/`
+    /// or a server, and if it is not there either, its record goes and the error is [`Lost`].
     pub(super) fn healing<T>(&self, nodes: &[NodeId], action: impl Fn() -> Result<T>) -> Result<T> {
         let engine = self.engine;
         // Each round finds one damaged file at least, and one tree can have many.
@@ -98,16 +98,22 @@ impl Pass<'_> {
         Err(Lost.into())
     }
 
-    /// Returns whether `out/` still had the result.
+    /// Returns whether `out/` or a server still had the result.
     fn store_again(&self, id: NodeId) -> Result<bool> {
         let (engine, name, outcome) = (self.engine, &self.graph[id].name, self.outcome(id));
         if engine.workspace.condition(name, outcome.result)? != Condition::Different
             && engine.workspace.store_again(name, engine.store, Inspect { made_here: true, secrets: &[] })?
                 == outcome.result
+            || self.pull(id)?
         {
             return Ok(true);
         }
-        engine.listener.note(Some(name), "its result is missing or damaged in the cache, so it is built again");
+        // A server that has failed has had its one warning.
+        if !engine.lost.lock().unwrap().contains(&outcome.result) {
+            engine.listener.note(Some(name), "its result is missing or damaged in the cache, so it is built again");
+        }
+        engine.lost.lock().unwrap().insert(outcome.result);
+        engine.staying.lock().unwrap().insert(id);
         engine.store.forget_result(outcome.key, outcome.result)?;
         engine.ran.lock().unwrap().remove(&id);
         if let Some(last) = engine.last(name) {

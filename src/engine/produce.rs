@@ -124,11 +124,10 @@ impl Attempt<'_> {
         let Job { pass, id, node, scans, .. } = self.job;
         let engine = pass.engine;
         if let Source::Node(name) = source {
-            let digest = pass
-                .find(name)
-                .filter(|other| pass.covered_by(*id).contains(other))
-                .map(|other| pass.outcome(other).result);
-            return digest.map(|digest| Ok(Captured { digest, tree: engine.store.hold_tree(digest)? })).transpose();
+            let other = pass.find(name).filter(|other| pass.covered_by(*id).contains(other));
+            let Some(other) = other else { return Ok(None) };
+            let digest = pass.fetch(other).map(|()| pass.outcome(other).result)?;
+            return Ok(Some(Captured { digest, tree: engine.store.hold_tree(digest)? }));
         }
         let folder = Folder::of(source).expect("it is no node");
         let imported = engine.workspace.import(&folder, scans.folder(node, &folder), engine.store)?;

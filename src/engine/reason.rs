@@ -78,8 +78,11 @@ impl Pass<'_> {
             return said(&format!("its last result was not cached: {why}"));
         }
         let own = last.iter().filter(|last| last.key == key).map(|last| last.record.clone());
-        let candidates =
-            own.chain(engine.store.entry(key).records).map(|record| engine.objections(&record, self.is_untraced(id)));
+        let offered = self.offered(id, key);
+        let candidates = own
+            .chain(engine.store.entry(key).records)
+            .chain(offered.offers.iter().map(|offer| offer.record.clone()))
+            .map(|record| engine.objections(&record, self.is_untraced(id)));
         if let Some(nearest) =
             candidates.filter(|miss| !miss.differences.is_empty()).min_by_key(|miss| miss.differences.len())
         {
@@ -87,7 +90,12 @@ impl Pass<'_> {
         }
         let Some(last) = last else { return said("it is not in the cache") };
         let Some(old) = engine.store.entry(last.key).description() else {
-            return said("it has changed, and the cache no longer has its last run");
+            let is_uncached = last.uncached.is_some();
+            return said(if is_uncached {
+                "it is not in the cache"
+            } else {
+                "it has changed, and the cache no longer has its last run"
+            });
         };
         let differences =
             description.with_plan_of(node).differences_from(&old).into_iter().map(|difference| match difference {

@@ -2,10 +2,12 @@
 //!
 //! A node is *waiting* until its dependencies are settled, then *ready*. This thread decides each ready node: a hit
 //! is *settled* at once, and a miss is *queued*, then *running* on the node pool, then settled or *failed*. What
-//! waits on a failed node is never reached. No thread is started until something has to run.
+//! waits on a failed node is never reached. A node that the shared cache is *asked* about is ready again with the
+//! answer. No thread is started until something has to run.
 
 use super::NodeSummary;
 use super::decide::Decision;
+use super::delegate::StaysLocal;
 use super::job::{self, Finish};
 use super::pass::Pass;
 use super::present::Lost;
@@ -15,12 +17,21 @@ use crate::model::{Event, Failure, MissingInput, Misuse, NodeId, Status, secrets
 use crate::parallel;
 use anyhow::Result;
 use std::collections::BinaryHeap;
-use std::sync::mpsc::channel;
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 /// What a node without a history is taken to cost, in milliseconds.
 const GUESS: u64 = 1_000;
 const HEAVY_GUESS: u64 = 60_000;
+
+/// By remaining milliseconds, then by place in the file, with the reason to run.
+type Queue = BinaryHeap<(u64, std::cmp::Reverse<NodeId>, String)>;
+
+enum News<'p> {
+    SlotsFreed,
+    Answered(NodeId),
+    Finished(Box<Finish<'p>>),
+}
 
 struct Scheduler<'p> {
     pass: &'p Pass<'p>,
@@ -32,8 +43,12 @@ struct Scheduler<'p> {
     dependants: Vec<NodeId>,
     first_dependant: Vec<u32>,
     ready: Vec<NodeId>,
-    /// By remaining milliseconds, then by place in the file.
-    queued: BinaryHeap<(u64, std::cmp::Reverse<NodeId>, String)>,
+    queued: Queue,
+    for_workers: Queue,
+    on_workers: usize,
+    asked: usize,
+    answer: Option<Sender<NodeId>>,
+    to_push: Option<Sender<NodeId>>,
     heavy_queued: usize,
     remaining: Vec<u64>,
     done: usize,
@@ -43,7 +58,12 @@ struct Scheduler<'p> {
 }
 
 /// Notes in `history` what happened to each node that was not a plain hit.
-pub(super) fn run(pass: &Pass, order: &[NodeId], history: &mut [Option<NodeSummary>]) -> Result<()> {
+pub(super) fn run(
+    pass: &Pass,
+    order: &[NodeId],
+    history: &mut [Option<NodeSummary>],
+    to_push: Option<Sender<NodeId>>,
+) -> Result<()> {
     let graph = pass.graph;
     let edges = || order.iter().flat_map(|&id| graph[id].edges.iter().map(move |edge| (edge.to.index(), id)));
     let mut first_dependant = vec![0u32; graph.nodes.len() + 1];
@@ -54,10 +74,16 @@ pub(super) fn run(pass: &Pass, order: &[NodeId], history: &mut [Option<NodeSumma
         first_dependant[to] -= 1;
         dependants[first_dependant[to] as usize] = from;
     }
+    let (answer, answers) = channel();
     let mut scheduler = Scheduler {
         waiting_for: graph.nodes.iter().map(|node| node.edges.len() as u32).collect(),
         ready: order.iter().copied().filter(|&id| graph[id].edges.is_empty()).collect(),
-        queued: BinaryHeap::new(),
+        queued: Queue::new(),
+        for_workers: Queue::new(),
+        on_workers: 0,
+        asked: 0,
+        answer: Some(answer),
+        to_push,
         heavy_queued: 0,
         remaining: Vec::new(),
         done: 0,
@@ -71,8 +97,13 @@ pub(super) fn run(pass: &Pass, order: &[NodeId], history: &mut [Option<NodeSumma
     };
     pass.engine.listener.hear(Event::Planned { nodes: order.len() });
     scheduler.decide_ready();
-    if !scheduler.queued.is_empty() && !scheduler.is_stopping {
-        scheduler.run_queued()?;
+    let has_work = |scheduler: &Scheduler| !scheduler.queued.is_empty() || !scheduler.for_workers.is_empty();
+    while scheduler.asked > 0 && !has_work(&scheduler) {
+        scheduler.answered(answers.recv()?);
+        scheduler.decide_ready();
+    }
+    if has_work(&scheduler) && !scheduler.is_stopping {
+        scheduler.run_queued(answers)?;
     }
     scheduler.error.map_or(Ok(()), Err)
 }
@@ -93,17 +124,33 @@ impl Scheduler<'_> {
             }
             match self.pass.decide(id) {
                 Ok(Decision::Hit) => self.settled(id),
-                Ok(Decision::Run(reason)) => {
-                    self.heavy_queued += usize::from(is_heavy(&self.pass.graph[id].kind));
-                    let remaining = self.remaining(id);
-                    self.queued.push((remaining, std::cmp::Reverse(id), reason));
+                Ok(Decision::Run(reason)) => self.queue(id, reason),
+                Ok(Decision::Ask(key)) => {
+                    let answer = self.answer.clone().expect("it is there while nodes are decided");
+                    self.pass.ask(id, key, answer);
+                    self.asked += 1;
                 }
                 Err(error) => self.failed(NodeSummary::new(id, Status::Failed), error, Failure::default()),
             }
         }
     }
 
+    fn answered(&mut self, id: NodeId) {
+        self.asked -= 1;
+        self.ready.push(id);
+    }
+
+    fn queue(&mut self, id: NodeId, reason: String) {
+        let place = (self.remaining(id), std::cmp::Reverse(id), reason);
+        if self.pass.workers_for(id).is_some() {
+            return self.for_workers.push(place);
+        }
+        self.heavy_queued += usize::from(is_heavy(&self.pass.graph[id].kind));
+        self.queued.push(place);
+    }
+
     fn settled(&mut self, id: NodeId) {
+        self.to_push.iter().for_each(|to_push| _ = to_push.send(id));
         self.done += 1;
         for at in self.dependants_of(id) {
             let dependant = self.dependants[at];
@@ -166,52 +213,73 @@ impl Scheduler<'_> {
         }
     }
 
-    fn run_queued(&mut self) -> Result<()> {
+    fn run_queued(&mut self, answers: Receiver<NodeId>) -> Result<()> {
         let pass = self.pass;
         let (slots, listener) = (pass.engine.slots(), pass.engine.listener);
         pass.engine.secrets(pass.pipeline);
-        let pool = parallel::node_pool(slots.total().min(self.order.len()))?;
-        let (sender, receiver) = channel::<Option<Finish>>();
+        let workers = pass.engine.options.remotes.workers.as_ref().map_or(0, |workers| workers.jobs);
+        let pool = parallel::node_pool((slots.total() + workers).min(self.order.len()))?;
+        let (sender, receiver) = channel();
         slots.open();
         std::thread::scope(|threads| {
-            threads.spawn(|| slots.broker(|| drop(sender.send(None))));
+            threads.spawn(|| slots.broker(|| drop(sender.send(News::SlotsFreed))));
+            threads.spawn(|| answers.into_iter().for_each(|id| drop(sender.send(News::Answered(id)))));
             pool.in_place_scope(|nodes| {
                 let mut running = 0;
+                let start = |(remaining, std::cmp::Reverse(id), reason), grant| {
+                    let (sender, reason) = (sender.clone(), (reason, Duration::from_millis(remaining)));
+                    nodes.spawn(move |_| drop(sender.send(News::Finished(job::run(pass, id, reason, grant).into()))));
+                };
                 loop {
                     self.is_stopping |= cancel::is_requested();
                     while let Some(&(_, std::cmp::Reverse(id), _)) = self.queued.peek().filter(|_| !self.is_stopping) {
                         let request = self.request(id);
                         let Some(grant) = slots.try_reserve(request) else { break };
-                        let (remaining, _, reason) = self.queued.pop().expect("it was peeked at");
+                        start(self.queued.pop().expect("it was peeked at"), Some(grant));
                         self.heavy_queued -= usize::from(request.is_heavy);
                         running += 1;
-                        let sender = sender.clone();
-                        let remaining = Duration::from_millis(remaining);
-                        nodes.spawn(move |_| drop(sender.send(Some(job::run(pass, id, (reason, remaining), grant)))));
+                    }
+                    while self.on_workers < workers
+                        && !self.is_stopping
+                        && let Some(next) = self.for_workers.pop()
+                    {
+                        start(next, None);
+                        (running, self.on_workers) = (running + 1, self.on_workers + 1);
                     }
                     slots.set_waiting(!self.queued.is_empty() && !self.is_stopping, self.heavy_queued);
                     listener.hear(Event::Advanced { done: self.done });
-                    if running == 0 {
+                    if running == 0 && self.asked == 0 {
                         break;
                     }
                     // Everything that has ended is taken in first, so that the freed slots go to the best nodes.
-                    for finish in
-                        [receiver.recv().expect("we hold a sender")].into_iter().chain(receiver.try_iter()).flatten()
-                    {
-                        running -= 1;
-                        self.finished(finish);
+                    for news in [receiver.recv().expect("we hold a sender")].into_iter().chain(receiver.try_iter()) {
+                        match news {
+                            News::SlotsFreed => {}
+                            News::Answered(id) => self.answered(id),
+                            News::Finished(finish) => {
+                                running -= 1;
+                                self.finished(*finish);
+                            }
+                        }
                     }
                     self.decide_ready();
                 }
             });
             slots.close();
+            self.answer = None;
         });
         Ok(())
     }
 
     fn finished(&mut self, Finish { summary, trouble, grant }: Finish) {
+        self.on_workers -= usize::from(grant.is_none());
         drop(grant);
         match trouble {
+            Some((error, _)) if error.is::<StaysLocal>() => {
+                self.pass.engine.listener.hear(Event::Withdrawn { node: &self.pass.graph[summary.id].name });
+                self.pass.engine.staying.lock().unwrap().insert(summary.id);
+                self.queue(summary.id, summary.reason);
+            }
             Some((error, failure)) => self.failed(summary, error, failure),
             None => {
                 let id = summary.id;

@@ -97,6 +97,16 @@ impl Attempt<'_> {
             if layout.has_bin {
                 environment.add("PATH", folder.join("bin"));
             }
+            // A configure script looks nowhere else, and would take the system's copy without a word.
+            if node.kind == "run" {
+                layout.has_include.then(|| environment.add("CPATH", folder.join("include")));
+                let holds_libraries =
+                    |name: &&str| layout.libraries.iter().any(|path| path.split('/').next() == Some(name));
+                ["lib64", "lib"]
+                    .into_iter()
+                    .filter(holds_libraries)
+                    .for_each(|name| environment.add("LIBRARY_PATH", folder.join(name)));
+            }
             layout.pkg_config.iter().rev().for_each(|within| environment.add("PKG_CONFIG_PATH", folder.join(within)));
             if pass.graph[dep].alias_of.is_none() && (has_room || layout.has_folders) {
                 environment.add("CMAKE_PREFIX_PATH", folder);

@@ -13,13 +13,15 @@ pub struct Host<'a> {
     /// The caller's `PATH`, without relative entries and those in `out/`.
     search_path: Vec<PathBuf>,
     ignored: Selection,
+    /// The remote workers that this build names.
+    pool: Option<String>,
     /// Each question is answered once a build.
     answers: RwLock<Map<Probe, Seen>>,
 }
 
 impl<'a> Host<'a> {
     /// `ignored` is the pipeline's `host.ignore`.
-    pub fn new(workspace: &'a Workspace, ignored: &[String]) -> Result<Host<'a>> {
+    pub fn new(workspace: &'a Workspace, ignored: &[String], pool: Option<String>) -> Result<Host<'a>> {
         let out = workspace.project().join("out");
         let mut search_path: Vec<PathBuf> = Vec::new();
         for folder in
@@ -30,7 +32,7 @@ impl<'a> Host<'a> {
                 search_path.push(folder);
             }
         }
-        Ok(Host { workspace, search_path, ignored: Selection::new(ignored)?, answers: RwLock::default() })
+        Ok(Host { workspace, search_path, ignored: Selection::new(ignored)?, pool, answers: RwLock::default() })
     }
 
     pub fn workspace(&self) -> &'a Workspace {
@@ -68,6 +70,7 @@ impl<'a> Host<'a> {
     /// A broken fact in words, with the file that a search along `PATH` finds.
     pub fn describe(&self, fact: &Fact, now: Seen) -> String {
         let hit = match &fact.probe {
+            Probe::Pool(name) => return format!("its cached result is for the remote workers `{name}`"),
             Probe::Search(name) | Probe::Location(name) => {
                 self.first_hit(name).map(|hit| format!(" ({})", hit.display()))
             }
@@ -113,6 +116,7 @@ impl<'a> Host<'a> {
                 })
             }
             Probe::Listing(path) => self.listing(&path.under(project)),
+            Probe::Pool(name) if self.pool.as_ref() == Some(name) => Seen::Other,
             Probe::Pool(_) => Seen::Absent,
             Probe::Cpu => Seen::Text(Digest::of(linux::cpu_features().as_bytes())),
         }

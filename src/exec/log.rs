@@ -64,6 +64,13 @@ impl<'a> Log<'a> {
         self.listener.note(Some(self.node), text);
     }
 
+    /// Takes in the output of a command that ran elsewhere, which `run` hands over in pieces.
+    pub fn relay<T>(&self, run: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<T>) -> Result<T> {
+        let mut stream = Stream::default();
+        let outcome = run(&mut |bytes| self.pass(&mut stream, Some(bytes)));
+        self.pass(&mut stream, None).and(outcome)
+    }
+
     /// Adds the next piece of a command's output; `None` at its end.
     pub(super) fn pass(&self, stream: &mut Stream, bytes: Option<&[u8]>) -> Result<()> {
         let masked = bytes.map(|bytes| stream.masker.feed(bytes)).unwrap_or_else(|| stream.masker.finish());

@@ -44,10 +44,8 @@ impl std::fmt::Display for Broken {
 pub(super) fn get(url: &str, mut take: impl FnMut(&[u8], Option<u64>) -> Result<()>) -> Result<()> {
     let url = url::Url::parse(url).context("this is not a URL")?;
     let mut request = client()?.get(url.clone());
-    let netrc = netrc::Netrc::new().ok().filter(|_| url.username().is_empty());
-    if let Some(entry) = netrc.as_ref().and_then(|netrc| netrc.hosts.get(url.host_str()?)) {
-        crate::model::secrets::register(entry.password.as_bytes());
-        request = request.basic_auth(&entry.login, Some(&entry.password));
+    if let Some((login, password)) = netrc_login(&url).filter(|_| url.username().is_empty()) {
+        request = request.basic_auth(login, Some(password));
     }
     // On a thread of its own, so that a stalled server cannot hold up Ctrl-C or a timeout.
     let (sender, receiver) = sync_channel(4);
@@ -70,4 +68,11 @@ pub(super) fn get(url: &str, mut take: impl FnMut(&[u8], Option<u64>) -> Result<
             Err(RecvTimeoutError::Disconnected) => return transfer.join().expect("the transfer does not panic"),
         }
     }
+}
+
+/// The login and password that `.netrc` has for a URL's host.
+pub fn netrc_login(url: &url::Url) -> Option<(String, String)> {
+    let entry = netrc::Netrc::new().ok()?.hosts.remove(url.host_str()?)?;
+    crate::model::secrets::register(entry.password.as_bytes());
+    Some((entry.login, entry.password))
 }

@@ -33,6 +33,9 @@ pub(super) fn plan(yaml: &Yaml, draft: &mut Draft) -> Result<Action, Mistake> {
                     let name = [".in", ".j2"].iter().find_map(|ending| name.strip_suffix(ending)).unwrap_or(name);
                     (name, draft.evaluator.template(file, &template, yaml.at)?, is_executable)
                 }
+                (None, Some(text)) if text.contains("${%") => {
+                    return Err(Mistake::unplaced("`${% %}` blocks work only in a template that is a `file`"));
+                }
                 (None, Some(text)) => ("", text, false),
                 _ => return Err(Mistake::unplaced("give either `file` or `text`")),
             };

@@ -30,6 +30,8 @@ pub(super) enum Call {
     Two((Name, Intent, Follow), (Name, Intent)),
     /// The C library's `fstat` comes this way too, with `AT_EMPTY_PATH` in this argument. The filter passes that.
     Stat(Argument),
+    /// `utimensat`. The filter passes it with a null path, which is `futimens`.
+    SetTimes,
     /// The open flags are in this argument.
     Open(Name, Argument),
     /// `openat2`, whose flags are in a structure.
@@ -57,9 +59,12 @@ const fn at(start: Argument) -> Name {
 const DESCRIPTOR: Name = Name { start: Some(0), path: None };
 pub(super) const FIRST_AT: Name = at(0);
 
-use Call::{Bind, Blinding, Connect, Mount, One, Open, OpenHow, Send, Stat, Two, Unavailable};
+use Call::{Bind, Blinding, Connect, Mount, One, Open, OpenHow, Send, SetTimes, Stat, Two, Unavailable};
 use Follow::{Always, If, Never, Unless};
 
+/// `fchmod`, `fchown` and `futimens` are not here. The file was seen when it was opened, its content stays as it is,
+/// and `tar` and `cp -p` would stop four times for each file.
+///
 /// Every architecture has these, most frequent first. The newest have one number everywhere.
 const COMMON: &[(c_long, Call)] = &[
     (SYS_openat, Open(at(0), 2)),
@@ -87,11 +92,9 @@ const COMMON: &[(c_long, Call)] = &[
     (SYS_linkat, Two((at(0), Share, If(4)), (at(2), Create))),
     (SYS_renameat2, Two((at(0), Move, Never), (at(2), Replace))),
     (SYS_truncate, One(path(0), Alter, Always)),
-    (SYS_fchmod, One(DESCRIPTOR, Alter, Always)),
     (SYS_fchmodat, One(at(0), Alter, Always)),
-    (SYS_fchown, One(DESCRIPTOR, Alter, Always)),
     (SYS_fchownat, One(at(0), Alter, Unless(4))),
-    (SYS_utimensat, One(at(0), Alter, Unless(3))),
+    (SYS_utimensat, SetTimes),
     (SYS_setxattr, One(path(0), Alter, Always)),
     (SYS_lsetxattr, One(path(0), Alter, Never)),
     (SYS_fsetxattr, One(DESCRIPTOR, Alter, Always)),

@@ -41,6 +41,7 @@ impl Stopped {
         match call {
             Call::One(name, intent, follow) => self.access(name, intent, follow, watcher),
             Call::Stat(flags) => self.access(calls::FIRST_AT, Intent::Look, Follow::Unless(flags), watcher),
+            Call::SetTimes => self.access(calls::FIRST_AT, Intent::Alter, Follow::Unless(3), watcher),
             Call::Two((source, taking, follow), (target, making)) => {
                 match self.access(source, taking, follow, watcher)? {
                     None => self.access(target, making, Follow::Never, watcher),

@@ -36,6 +36,10 @@ pub(super) static PROGRAM: LazyLock<Vec<sock_filter>> = LazyLock::new(|| {
                 ]
             }
             Call::Connect(address) => vec![load(argument(address + 1)), skip(BPF_JEQ, 0, 0, 1), allow, stop],
+            Call::SetTimes => {
+                let (low, high) = (argument(1), argument(1) + 4);
+                vec![load(low), skip(BPF_JEQ, 0, 0, 3), load(high), skip(BPF_JEQ, 0, 0, 1), allow, stop]
+            }
             _ => vec![stop],
         };
         program.push(skip(BPF_JEQ, *number as u32, 0, body.len() as u8));

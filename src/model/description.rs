@@ -1,6 +1,6 @@
 //! The one description of a node's work, which is both hashed into its key and compared to explain a miss.
 
-use super::plan::{PROJECT, Script, Step};
+use super::plan::{Action, PROJECT, Plan, Script, Step};
 use super::{Digest, Hasher, Node, Tree};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -78,12 +78,21 @@ impl Description<'_> {
         lines
     }
 
+    fn action(&self) -> Option<std::mem::Discriminant<Action>> {
+        serde_json::from_str::<Plan>(&self.plan).ok().map(|plan| std::mem::discriminant(&plan.action))
+    }
+
     pub fn differences_from(&self, old: &Description) -> Vec<Difference> {
         let mut said = Vec::new();
         if self.platform != old.platform {
             said.push(format!("the platform changed from {} to {}", old.platform, self.platform));
         }
-        let (before, after) = (old.plan_lines(), self.plan_lines());
+        let (mut before, mut after) = (old.plan_lines(), self.plan_lines());
+        if old.action() != self.action() {
+            // Line by line, two kinds of work have nothing in common.
+            said.push("it does another kind of work now".to_owned());
+            (before, after) = Default::default();
+        }
         for (label, value) in &after {
             match before.get(label) {
                 None => said.push(format!(

@@ -71,6 +71,7 @@ sparse! {
         pub timeout: Option<Duration>,
         pub retries: u32,
         pub incremental: Option<bool>,
+        pub local: bool,
     }
 }
 

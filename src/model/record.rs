@@ -20,6 +20,14 @@ pub struct Record {
     pub peak_memory: u64,
 }
 
+impl Record {
+    /// Whether the two hold on exactly the same machines.
+    pub fn has_conditions_of(&self, other: &Record) -> bool {
+        (self.host_facts, &self.project_facts, self.untraced, &self.tie)
+            == (other.host_facts, &other.project_facts, other.untraced, &other.tie)
+    }
+}
+
 /// A result that works only in the project where it was made.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tie {

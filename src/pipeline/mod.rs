@@ -23,7 +23,7 @@ use serde::Serialize;
 pub const FILE_NAME: &str = "kiln.yaml";
 
 /// All that the caller has a say in.
-#[derive(Clone, Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub struct Request {
     /// The real path of the pipeline's folder.
     pub project: Utf8PathBuf,
@@ -100,6 +100,11 @@ impl Pipeline {
             Some(graph) => Ok(Pipeline { request, graph, expanded: None }),
             None => Self::read(request),
         }
+    }
+
+    /// A graph that came from no file. None of its nodes may call `read()`.
+    pub fn of(project: Utf8PathBuf, graph: Graph) -> Pipeline {
+        Pipeline { request: Request { project, ..Request::default() }, graph, expanded: None }
     }
 
     /// Saves the graph for [`Pipeline::load`]. `out/` must be claimed.

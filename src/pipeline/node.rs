@@ -27,6 +27,7 @@ const COMMON: &[&str] = &[
     "memory",
     "carries",
     "incremental",
+    "local",
     "container",
     "timeout",
     "retries",
@@ -67,6 +68,8 @@ pub(super) struct Common {
     memory: Option<String>,
     /// Keep its work folder from one run to the next.
     incremental: Option<bool>,
+    /// Never run it on a remote worker.
+    local: Option<bool>,
     /// Such as `90s` or `2h`.
     timeout: Option<String>,
     /// How often to try again after a failure.
@@ -314,6 +317,7 @@ fn describe(pipeline: &Expanded, id: NodeId, fields: &Yaml, draft: &mut Draft) -
         timeout,
         retries: common.retries,
         incremental: common.incremental,
+        local: common.local.unwrap_or_default(),
     };
     Ok((common, settings))
 }

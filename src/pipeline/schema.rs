@@ -92,7 +92,10 @@ fn loosen(schema: &mut Value) {
         _ if strict.get("enum").is_some() => json!({"anyOf": [strict, expression]}),
         "string" => scalar,
         "boolean" => json!({"anyOf": [strict, {"enum": ["yes", "no", "on", "off", "ON", "OFF", 0, 1]}, expression]}),
-        "array" => json!({"anyOf": [strict, strict["items"]]}),
+        // One item can stand for the list, and a list in a list is spliced in.
+        "array" => {
+            json!({"anyOf": [{"type": "array", "items": {"anyOf": [strict["items"], {"type": "array"}]}}, strict["items"]]})
+        }
         // A kind's main field can stand for the whole map.
         "object" if strict.get("properties").is_some() => {
             json!({"anyOf": [strict, scalar, {"type": "array", "items": scalar}]})

@@ -45,7 +45,7 @@ impl Store {
         Usage {
             keys: self.objects_in("records").count(),
             results: self.objects_in("trees").count(),
-            result_bytes: ["records", "facts", "trees", "packs", "blobs"].into_iter().map(size).sum(),
+            result_bytes: ["records", "notes", "facts", "trees", "packs", "blobs"].into_iter().map(size).sum(),
             git_bytes: size(Area::Git.name()),
             download_bytes: size(Area::Downloads.name()),
         }
@@ -99,7 +99,8 @@ impl Store {
             .flat_map(|area| self.objects_in(area))
             .filter_map(describe)
             .collect();
-        let mut units: Vec<(PathBuf, Object)> = self.objects_in("records").filter_map(describe).collect();
+        let mut units: Vec<(PathBuf, Object)> =
+            self.objects_in("records").chain(self.objects_in("notes")).filter_map(describe).collect();
         for area in [Area::Git, Area::Downloads] {
             let locks = disk::children(&self.root.join(area.name())).filter(|path| is_lock(path)).filter_map(describe);
             units.extend(

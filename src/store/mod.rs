@@ -9,6 +9,7 @@
 //! | `trees/XX/DIGEST` | a tree, with the place of each file, and the smallest files themselves |
 //! | `packs/XX/ID` | small files of one tree, end to end |
 //! | `blobs/XX/DIGEST` | one large file |
+//! | `notes/XX/NAME` | where a remote server has a tree's files |
 //! | `git/`, `downloads/` | git mirrors, and the folders that nodes name in `caches` |
 //! | `leases/`, `tmp/` | one lock for each running build, and its unfinished files |
 //!

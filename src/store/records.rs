@@ -38,10 +38,7 @@ impl Store {
     pub fn add_record(&self, key: Digest, description: &Description, record: &Record) -> Result<()> {
         let description = Bytes(postcard::to_stdvec(description)?);
         self.change_entry(key, |entry| {
-            fn conditions(record: &Record) -> impl PartialEq {
-                (record.host_facts, &record.project_facts, record.untraced, &record.tie)
-            }
-            entry.records.retain(|other| conditions(other) != conditions(record));
+            entry.records.retain(|other| !other.has_conditions_of(record));
             entry.records.insert(0, record.clone());
             entry.records.truncate(RECORDS_PER_KEY);
             entry.description = description;
@@ -65,6 +62,16 @@ impl Store {
         let outcome = self.put(&self.object("records", key), &disk::seal(&entry));
         lock.unlock()?;
         outcome
+    }
+
+    /// Something that is worth remembering, and that can be done without.
+    pub fn note<T: serde::de::DeserializeOwned>(&self, name: Digest) -> Option<T> {
+        let path = self.object("notes", name);
+        touch(&path).then(|| disk::read_sealed(&path))?
+    }
+
+    pub fn put_note(&self, name: Digest, value: &impl Serialize) -> Result<()> {
+        self.put(&self.object("notes", name), &disk::seal(value))
     }
 
     pub fn put_facts(&self, facts: &[Fact]) -> Result<Digest> {

@@ -92,10 +92,15 @@ impl Writer<'_> {
             // On Linux this clones the file where the file system can, and copies in the kernel elsewhere.
             std::io::copy(&mut std::fs::File::open(path)?, &mut std::fs::File::options().write(true).open(&temporary)?)
                 .with_context(|| format!("cannot copy {} to the cache", path.display()))?;
-            disk::publish(temporary, &self.store.object("blobs", digest))?;
-            self.store.grew_by(size);
+            self.adopt(digest, size, temporary)?;
         }
         Ok(Place::Loose)
+    }
+
+    /// Takes a large file from [`Store::scratch`] that has been hashed.
+    pub fn adopt(&self, digest: Digest, size: u64, file: tempfile::TempPath) -> Result<()> {
+        self.store.grew_by(size);
+        disk::publish(file, &self.store.object("blobs", digest))
     }
 
     /// Makes the packed files readable. A writer that is dropped instead leaves nothing behind.

@@ -24,6 +24,8 @@ const SIGNS: &[&str] = &[
 const FALSE_SIGNS: &[&str] = &["warning:", "Warning", "-- Performing Test", "-- Looking for", "(ignored)", "kiln: "];
 
 fn shortened(line: &[u8]) -> String {
+    // A progress meter rewrites its line, and the last state is what counts.
+    let line = line.trim_ascii_end().rsplit(|&byte| byte == b'\r').next().unwrap_or_default();
     let text = printable(&line[..line.len().min(LONGEST_LINE)]);
     text.trim_end().to_owned() + if line.len() > LONGEST_LINE { " …" } else { "" }
 }

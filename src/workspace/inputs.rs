@@ -1,6 +1,6 @@
 //! Finds and hashes the user's files: a node's `inputs`, and folders that serve as a source.
 
-use super::{Kind, Stamp, Workspace};
+use super::{Kind, Stamp, Stat, Workspace};
 use crate::model::{Bytes, Digest, Entry, File, Folder, Hasher, Item, MissingInput, Pattern, Place, Selection, Tree};
 use crate::parallel;
 use anyhow::{Context, Result, bail};
@@ -52,21 +52,21 @@ impl Workspace {
                 ));
             }
         }
-        paths.sort_unstable();
-        paths.dedup();
-        let found: Result<_> = parallel::map(&paths, parallel::MANY, |path| self.describe(path, path.as_path(), true));
+        paths.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        paths.dedup_by(|a, b| a.0 == b.0);
+        let found: Result<_> =
+            parallel::map(&paths, parallel::MANY, |(path, stat)| self.describe(path, path.as_path(), *stat, true));
         Ok(Scan::new(found?))
     }
 
-    fn find(&self, pattern: &Pattern, selection: &Selection, paths: &mut Vec<Bytes>) -> Result<()> {
+    /// Adds the paths that a pattern covers, each with its stat if that had to be taken.
+    fn find(&self, pattern: &Pattern, selection: &Selection, paths: &mut Vec<(Bytes, Option<Stat>)>) -> Result<()> {
         let base = Bytes::from(pattern.base.as_str());
-        match self.stat(base.as_path(), true).or_else(|_| self.stat(base.as_path(), false)) {
-            Ok(stat) if stat.kind == Kind::Folder => {}
-            Ok(_) => {
-                paths.extend((!pattern.has_wildcard() && !selection.excludes(&base)).then_some(base));
-                return Ok(());
-            }
-            Err(_) => return Ok(()),
+        let Ok(stat) = self.stat(base.as_path(), false) else { return Ok(()) };
+        let leads_to_folder = || self.stat(base.as_path(), true).is_ok_and(|end| end.kind == Kind::Folder);
+        if stat.kind != Kind::Folder && !(stat.kind == Kind::Link && leads_to_folder()) {
+            paths.extend((!pattern.has_wildcard() && !selection.excludes(&base)).then_some((base, Some(stat))));
+            return Ok(());
         }
         let root = fs_err::canonicalize(base.under(self.project.as_std_path()))?;
         let named = |path: &Path| Bytes::join(&base, &Bytes::from(path.strip_prefix(&root).unwrap_or(path)));
@@ -79,7 +79,7 @@ impl Workspace {
                 walk.skip_current_dir();
             }
             if !is_left_out && pattern.covers(&path) {
-                paths.push(path);
+                paths.push((path, None));
             }
         }
         Ok(())
@@ -106,7 +106,8 @@ impl Workspace {
                     .unwrap_or_default(),
             )
         };
-        let found: Result<_> = parallel::map(&paths, parallel::MANY, |path| self.describe(&within(path), path, false));
+        let found: Result<_> =
+            parallel::map(&paths, parallel::MANY, |path| self.describe(&within(path), path, None, false));
         Ok(Scan::new(found?))
     }
 
@@ -130,7 +131,13 @@ impl Workspace {
     }
 
     /// With `through_links`, a link to a file counts by that file's content as well as by its target.
-    fn describe(&self, name: &Bytes, path: &Path, through_links: bool) -> Result<Option<(Entry, Stamp)>> {
+    fn describe(
+        &self,
+        name: &Bytes,
+        path: &Path,
+        stat: Option<Stat>,
+        through_links: bool,
+    ) -> Result<Option<(Entry, Stamp)>> {
         let context = || format!("cannot read {}", path.display());
         let file = |digest, size, kind| {
             Item::File(File {
@@ -142,7 +149,7 @@ impl Workspace {
                 pointers: None,
             })
         };
-        let stat = match self.stat(path, false) {
+        let stat = match stat.map_or_else(|| self.stat(path, false), Ok) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
             stat => stat.with_context(context)?,
         };

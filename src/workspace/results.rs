@@ -33,6 +33,7 @@ pub enum Condition {
 pub struct Layout {
     pub has_folders: bool,
     pub has_bin: bool,
+    pub has_include: bool,
     pub pkg_config: Vec<String>,
     /// Its files in `lib/` and `lib64/` that a linker can take.
     pub libraries: Vec<String>,
@@ -73,7 +74,8 @@ impl Workspace {
 
     pub fn layout(&self, node: &str) -> Layout {
         let mirror = self.mirrors.get(node).unwrap_or_default();
-        let mut layout = Layout { has_bin: mirror.position(b"bin").is_some(), ..Layout::default() };
+        let has = |name: &[u8]| mirror.position(name).is_some();
+        let mut layout = Layout { has_bin: has(b"bin"), has_include: has(b"include"), ..Layout::default() };
         for placed in mirror.entries.iter().skip(1) {
             let Ok(path) = str::from_utf8(&placed.path) else { continue };
             layout.has_folders |= placed.kind == Kind::Folder;

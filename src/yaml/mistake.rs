@@ -106,10 +106,12 @@ impl Sources {
         let file = self.files.len();
         self.files.push((name, text));
         let text = &self.files[file].1;
-        let mut depth = 0usize;
+        let (mut depth, mut previous) = (0usize, b':');
         let flood = text.bytes().position(|byte| {
-            depth = (depth + usize::from(matches!(byte, b'[' | b'{')))
-                .saturating_sub(usize::from(matches!(byte, b']' | b'}')));
+            // Only where a value can begin, since scripts are full of brackets that never close.
+            let opens = matches!(byte, b'[' | b'{') && b"[{,:-?".contains(&previous);
+            depth = (depth + usize::from(opens)).saturating_sub(usize::from(matches!(byte, b']' | b'}')));
+            previous = if byte.is_ascii_whitespace() { previous } else { byte };
             depth > MOST_OPEN_BRACKETS
         });
         if let Some(offset) = flood {

@@ -131,3 +131,21 @@ fn every_command_is_in_the_manual() {
         }
     }
 }
+
+#[test]
+fn the_ci_jobs_write_only_when_they_may() {
+    let page = page("docs/ci.md");
+    let jobs: Vec<Value> = blocks(&page).iter().map(|(_, text)| serde_yaml::from_str(text).unwrap()).collect();
+    let lines = jobs[1]["build"]["script"].as_array().unwrap().iter().map(|line| line.as_str().unwrap());
+    let (github, gitlab) =
+        (jobs[0]["jobs"]["build"]["steps"][2]["run"].as_str().unwrap(), lines.collect::<Vec<_>>().join("\n"));
+    for (script, variable, value) in [(github, "PUSH", "--push"), (&gitlab, "CACHE_WRITE_TOKEN", "a-write-token")] {
+        let project = Project::new("nodes: {a: {run: 'true'}}")
+            .with("KILN_REMOTE_CACHE", "file://@ROOT@/shared")
+            .with("CACHE_READ_TOKEN", "a-read-token");
+        project.with(variable, "").sh(script);
+        assert!(project.exists("report.json") && !project.exists("../shared"));
+        project.with(variable, value).sh(script);
+        assert!(project.exists("../shared"));
+    }
+}

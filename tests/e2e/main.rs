@@ -1,7 +1,9 @@
 //! Tests of the real binary, with real tools, each in a temporary folder of its own. `scripts/test` gets the tools.
 
 mod harness;
+mod relay;
 mod servers;
+mod services;
 
 mod archives;
 mod bazel;
@@ -27,6 +29,8 @@ mod report;
 mod restores;
 mod scheduling;
 mod secrets;
+mod shared_cache;
 mod tracing;
 mod wheel;
+mod workers;
 mod working;

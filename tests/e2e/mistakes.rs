@@ -160,3 +160,9 @@ fn no_mutation_of_a_pipeline_panics() {
         assert!(matches!(run.status, Some(0 | 2)), "{}\n{}", text.iter().collect::<String>(), run.stderr);
     }
 }
+
+#[test]
+fn brackets_in_scripts_are_no_nesting() {
+    let nodes: String = (0..600).map(|at| format!("  n{at}:\n    run: printf '\\033[31mred\\033[0m'\n")).collect();
+    Project::new(&format!("nodes:\n{nodes}")).kiln("check").exits(0);
+}

@@ -1,6 +1,10 @@
 //! `graphs/ovtf`, with the real TensorFlow and OpenVINO. It is the one test that needs a package index.
 
 use crate::harness::Project;
+use crate::services;
+
+/// About how many bytes all records of the graph take, with their facts and the listings that `read()` needs.
+const RECORDS: u64 = 200_000;
 
 /// The graph, with its repository made, and pip set up as the caller has it.
 pub(crate) fn project() -> Project {
@@ -48,6 +52,15 @@ fn tensorflow_computes_through_openvino_and_nothing_is_done_twice() {
         (project.names("out"), project.names("out/wheel")),
         (vec!["wheel".to_owned()], vec![format!("ovtf-1.0-py3-none-linux_{}.whl", std::env::consts::ARCH)])
     );
+
+    let server = services::nginx(&project);
+    server.project.build("--push").omits("note");
+    server.relay.moved();
+    let runner = services::fresh_runner(&server.project);
+    runner.build("wheel").ran("").omits("note");
+    let (wheel, [_, downloaded]) = (kilnwork::disk::size(&runner.path("out/wheel")), server.relay.moved());
+    println!("downloaded {downloaded} bytes for a wheel of {wheel}");
+    assert!(downloaded <= wheel + wheel / 10 + RECORDS);
 
     let moved = project.second_checkout();
     project.remove("../project");

@@ -84,7 +84,7 @@ fn ngraph_tf_from_source_reruns_only_what_a_change_reaches() {
 
     let patch = |file: &str, old: &str, new: &str| format!("--- a/{file}\n+++ b/{file}\n@@ -1 +1 @@\n-{old}\n+{new}\n");
     project.write("patches/tensorflow/1.patch", &patch("VERSION", "2.2.0", "2.2.1"));
-    let run = build("").ran(&format!("tensorflow-patched tensorflow-built tensorflow tensorflow-python tensorflow-abi bridge package installed import-check"));
+    let run = build("").ran("tensorflow-patched tensorflow-built tensorflow tensorflow-python tensorflow-abi bridge package installed import-check");
     assert!(
         run.field("tensorflow-built", "reason").ends_with("incremental")
             && flavours(&project).starts_with("TensorFlow 2.2.1 ")

@@ -125,3 +125,15 @@ fn a_second_checkout_hits_until_a_file_differs() {
     assert_eq!(moved.sh("out/hello/bin/hello there"), "Hello, there!");
     moved.edit("src/greet.h", "void greet", "/* Greets. */ void greet").build("").ran("greet hello greeting");
 }
+
+#[test]
+fn a_script_compiles_against_its_dependencies_without_flags() {
+    let project = Project::new(
+        "nodes:
+  lib: {source: ./lib, cmake: }
+  app: {source: ./app, deps: lib, run: 'cc main.c -lanswer -o \"$out/app\"; /sbin/ldconfig -N -X -v >/dev/null 2>&1'}",
+    );
+    write_library(&project);
+    project.build("app lib").omits("note");
+    assert_eq!(project.sh("LD_LIBRARY_PATH=out/lib/lib out/app/app"), "42");
+}

@@ -21,6 +21,7 @@ const IDENTITY: &[&str] = &[
     "/etc/timezone",
     "/etc/mtab",
     "/etc/ld.so.cache",
+    "/etc/ld.so.cache~",
     "/etc/ssl",
     "/etc/pki",
     "/etc/ca-certificates",
@@ -28,6 +29,7 @@ const IDENTITY: &[&str] = &[
     "/etc/xdg/pip",
     "/usr/lib/ssl",
     "/usr/share/ca-certificates",
+    "/var/cache/ldconfig",
     "/var/lib/sss",
     "/var/db/nscd",
 ];

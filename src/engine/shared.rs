@@ -1,0 +1,166 @@
+//! Takes hits and bytes from a shared cache, and sends results to it.
+
+use super::pass::Pass;
+use crate::model::{Description, Digest, NodeId, Record, Role};
+use crate::remote::{Entry, Manifest, Remote, Unavailable};
+use crate::store::Damaged;
+use anyhow::Result;
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Mutex};
+
+/// How many results are on their way up at once. Each mostly waits for the server.
+const SENDERS: usize = 16;
+
+#[derive(Clone, Default)]
+pub struct Remotes {
+    pub cache: Option<Arc<Remote>>,
+    pub push: bool,
+    pub workers: Option<super::Workers>,
+}
+
+/// To whoever wants the bytes, a server that is gone is a cache that has lost them.
+pub(super) fn as_loss(error: anyhow::Error) -> anyhow::Error {
+    if error.is::<Unavailable>() { Damaged.into() } else { error }
+}
+
+impl Pass<'_> {
+    /// The shared cache, if this node may come from it.
+    pub(super) fn shared_cache(&self, id: NodeId) -> Option<&Remote> {
+        let options = &self.engine.options;
+        options.remotes.cache.as_deref().filter(|_| !self.node(id).always_runs && !options.force.contains(&id))
+    }
+
+    /// Sends `id` to `answer` once the shared cache has been asked about its key.
+    pub(super) fn ask(&self, id: NodeId, key: Digest, answer: Sender<NodeId>) {
+        self.shared_cache(id).expect("only then is there something to ask").ask(key, move || _ = answer.send(id));
+    }
+
+    /// Settles the node if the shared cache has a record that holds. No bytes are fetched.
+    pub(super) fn take_shared(&self, id: NodeId, description: &Description) -> Result<bool> {
+        let Some(remote) = self.shared_cache(id).filter(|remote| !remote.is_down()) else { return Ok(false) };
+        let (engine, key) = (self.engine, description.key());
+        let is_usable = |record: &&Record| {
+            !engine.lost.lock().unwrap().contains(&record.result) && engine.holds(record, self.is_untraced(id))
+        };
+        let entry = remote.entry(key);
+        let Some(record) = entry.offers.iter().map(|offer| &offer.record).find(is_usable) else { return Ok(false) };
+        if engine.workspace.is_claimed() {
+            record
+                .host_facts
+                .and_then(|digest| engine.facts(digest))
+                .map(|facts| engine.put_facts(&facts))
+                .transpose()?;
+            engine.store.add_record(key, &description.clone().with_plan_of(self.node(id)), record)?;
+        }
+        self.adopt(id, key, record.clone()).map(|()| true)
+    }
+
+    /// What the shared cache has for a key, for explaining a miss.
+    pub(super) fn offered(&self, id: NodeId, key: Digest) -> Arc<Entry> {
+        self.shared_cache(id).map(|remote| remote.entry(key)).unwrap_or_default()
+    }
+
+    /// A server that is said to have a settled node's bytes.
+    pub(super) fn holder(&self, id: NodeId) -> Option<(&Remote, Manifest)> {
+        let (engine, outcome) = (self.engine, self.outcome(self.unaliased(id)));
+        let Remotes { cache, workers, .. } = &engine.options.remotes;
+        if engine.lost.lock().unwrap().contains(&outcome.result) {
+            return None;
+        }
+        let of_workers =
+            workers.as_ref().and_then(|workers| Some((&*workers.server, workers.noted(outcome.result, engine.store)?)));
+        of_workers.filter(|(server, _)| !server.is_down()).or_else(|| {
+            let entry = cache.as_ref()?.entry(outcome.key);
+            Some((
+                cache.as_deref()?,
+                entry.offers.iter().find(|offer| offer.record.result == outcome.result)?.manifest.clone(),
+            ))
+        })
+    }
+
+    /// Brings a result into the local cache, if only a server has it.
+    pub(super) fn fetch(&self, id: NodeId) -> Result<()> {
+        let Remotes { cache, workers, .. } = &self.engine.options.remotes;
+        if cache.is_none() && workers.is_none() {
+            return Ok(());
+        }
+        let _turn = self.nodes[self.unaliased(id).index()].fetching.lock().unwrap();
+        if self.engine.store.has_tree(self.outcome(id).result) { Ok(()) } else { self.pull(id).map(drop) }
+    }
+
+    /// Returns whether a server had the result whole.
+    pub(super) fn pull(&self, id: NodeId) -> Result<bool> {
+        let Some((remote, manifest)) = self.holder(id) else { return Ok(false) };
+        let (engine, result) = (self.engine, self.outcome(id).result);
+        let similar =
+            engine.workspace.last_placed(&self.graph[id].name).and_then(|earlier| engine.store.tree(earlier).ok());
+        match remote.pull(result, &manifest, engine.store, similar.as_ref()).map_err(as_loss) {
+            Err(error) if error.is::<Damaged>() => {
+                engine.lost.lock().unwrap().insert(result);
+                Ok(false)
+            }
+            outcome => outcome.map(|()| true),
+        }
+    }
+
+    /// With `--push`, sends each node that `build` hands over, while the build goes on.
+    pub(super) fn pushing<T>(&self, build: impl FnOnce(Option<Sender<NodeId>>) -> T) -> T {
+        let Remotes { cache: Some(remote), push: true, .. } = &self.engine.options.remotes else { return build(None) };
+        let (sender, settled) = channel();
+        let settled = Mutex::new(settled);
+        let next = || settled.lock().unwrap().recv().ok();
+        std::thread::scope(|threads| {
+            for _ in 0..SENDERS {
+                threads.spawn(|| {
+                    for id in std::iter::from_fn(next) {
+                        let trouble = self
+                            .push(id, remote)
+                            .err()
+                            .filter(|_| !remote.is_down() && !crate::exec::cancel::is_requested());
+                        trouble.inspect(|error| {
+                            self.engine
+                                .listener
+                                .note(Some(&self.graph[id].name), &format!("it was not pushed: {error:#}"))
+                        });
+                    }
+                });
+            }
+            build(Some(sender))
+        })
+    }
+
+    fn push(&self, id: NodeId, remote: &Remote) -> Result<()> {
+        let (engine, key) = (self.engine, self.outcome(id).key);
+        let is_shareable = |last: &super::Last| last.key == key && last.uncached.is_none() && !last.record.local_only;
+        let Some(super::Last { record, .. }) = engine.last(&self.graph[id].name).filter(is_shareable) else {
+            return Ok(());
+        };
+        if remote.offers(key, &record) || remote.is_down() {
+            return Ok(());
+        }
+        // An alias has its target's bytes, and the target's record says where they are.
+        let sent = if self.graph[id].alias_of.is_some() {
+            (Manifest::Listings(Vec::new()), Vec::new())
+        } else {
+            self.place_on(remote, id)?
+        };
+        let facts = record.host_facts.map_or(Some(Vec::new()), |digest| engine.facts(digest)).ok_or(Damaged)?;
+        remote.publish(key, &record, &facts, sent)
+    }
+
+    /// Sees to it that a server has a settled node's bytes, and moves none that it has already.
+    pub(super) fn place_on(&self, server: &Remote, id: NodeId) -> Result<(Manifest, Vec<crate::remote::BlobId>)> {
+        let store = self.engine.store;
+        if let Some((_, manifest)) =
+            self.holder(id).filter(|(holder, _)| std::ptr::eq(*holder, server) && !server.has_failed())
+            && let Some(blobs) = server.whole_blobs(&manifest, store)?
+        {
+            return Ok((manifest, blobs));
+        }
+        self.fetch(id)?;
+        // A patched or copied tree is mostly that of the node that it was made from.
+        let sources = self.node(id).edges.iter().filter(|edge| edge.role == Role::Tree).map(|edge| edge.to);
+        let like: Vec<&str> = [id].into_iter().chain(sources.take(3)).map(|id| self.graph[id].name.as_str()).collect();
+        server.send(&store.hold_tree(self.outcome(id).result)?, &like, store)
+    }
+}
