@@ -109,7 +109,7 @@ impl Pass<'_> {
                 if is_renewed { "its pin is being updated" } else { "it is not pinned in kiln.lock yet" }.to_owned(),
             ));
         }
-        if !self.nodes[id.index()].was_seen.swap(true, std::sync::atomic::Ordering::Relaxed) {
+        if node.pinned && !self.nodes[id.index()].was_seen.swap(true, std::sync::atomic::Ordering::Relaxed) {
             self.mention_branch(id, &pins);
         }
         let description = self.describe(id, self.scans(id)?, &pins);

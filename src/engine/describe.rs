@@ -135,12 +135,13 @@ impl Pass<'_> {
     /// The node's dependencies must be settled. Pins that are missing are left out.
     pub(super) fn describe<'d>(&'d self, id: NodeId, scans: &Scans, pins: &Pins) -> Description<'d> {
         let node = self.node(id);
-        let keyed = node.edges.iter().filter(|edge| edge.role != Role::Read);
         let dependency = |dep: NodeId| Dependency {
             name: self.graph[dep].name.as_str().into(),
             view: self.outcome(dep).view,
             result: self.outcome(dep).result,
         };
+        let mut deps = Vec::with_capacity(node.edges.len());
+        deps.extend(node.edges.iter().filter(|edge| edge.role != Role::Read).map(|edge| dependency(edge.to)));
         let pins: Vec<String> = pins.iter().filter_map(|(_, pin)| pin.as_ref().map(Pin::to_string)).collect();
         Description {
             name: node.name.as_str().into(),
@@ -161,7 +162,7 @@ impl Pass<'_> {
                 .zip(&scans.folders)
                 .map(|(folder, scan)| (folder.path.as_str().into(), scan.digest))
                 .collect(),
-            deps: keyed.map(|edge| dependency(edge.to)).collect(),
+            deps,
         }
     }
 }

@@ -216,8 +216,8 @@ impl<'a> Pass<'a> {
     /// A small file of a result, as it is stored.
     pub(super) fn read_file(&self, id: NodeId, path: &str, limit: u64) -> Result<Vec<u8>> {
         let (store, result) = (self.engine.store, self.outcome(id).result);
-        let read = |tree: &Tree, bytes: &dyn Fn(&crate::model::File) -> Result<Vec<u8>>| match file_at(tree, path) {
-            Some(file) if file.size <= limit => bytes(file),
+        let choose = |tree: &Tree| match file_at(tree, path) {
+            Some(file) if file.size <= limit => Ok(file.clone()),
             Some(_) => bail!("the file is larger than the limit of {}", bytesize::ByteSize(limit)),
             None => bail!(
                 "there is no such file in the result; {}",
@@ -226,7 +226,7 @@ impl<'a> Pass<'a> {
         };
         self.healing(&[id], || {
             if store.has_tree(result) {
-                return read(&store.tree(result)?, &|file| store.reader().bytes(file));
+                return store.reader().bytes(&choose(&store.tree(result)?)?);
             }
             // Only a server has the result. One file of it is noted, so that the next build need not ask.
             let name = Digest::of(format!("{path} in {result}").as_bytes());
@@ -234,10 +234,7 @@ impl<'a> Pass<'a> {
                 return Ok(bytes);
             }
             let (remote, manifest) = self.holder(id).ok_or(Damaged)?;
-            let bytes = remote
-                .browse(result, &manifest, store)
-                .and_then(|(tree, bytes)| read(&tree, &bytes))
-                .map_err(as_loss)?;
+            let bytes = remote.read(result, &manifest, store, choose).map_err(as_loss)?;
             store.put_note(name, &Bytes(bytes.clone())).map(|()| bytes)
         })
     }

@@ -132,13 +132,11 @@ impl Pass<'_> {
         let needed = self.with_carried(asked.iter().copied().filter(|&id| self.has_outcome(id)));
         parallel::map::<_, _, Result<()>>(&needed, parallel::MANY, |&id| self.ensure(id))?;
 
-        let outdated: Vec<NodeId> = order
-            .iter()
-            .copied()
-            .filter(|&id| self.has_outcome(id) && workspace.holds_other(&self.graph[id].name, self.wanted(id)))
-            .collect();
-        parallel::map(&outdated, parallel::MANY, |&id| {
+        parallel::map(order, parallel::MANY, |&id| {
             let name = &self.graph[id].name;
+            if !self.has_outcome(id) || !workspace.holds_other(name, self.wanted(id)) {
+                return Ok(());
+            }
             // Updating costs only the difference, and keeps the file times that work folders go by.
             match workspace.last_placed(name).is_some()
                 && self

@@ -118,19 +118,19 @@ impl Scheduler<'_> {
     }
 
     fn decide_ready(&mut self) {
-        while let Some(id) = self.ready.pop() {
-            if self.error.is_some() || cancel::is_requested() {
-                return;
-            }
-            match self.pass.decide(id) {
-                Ok(Decision::Hit) => self.settled(id),
-                Ok(Decision::Run(reason)) => self.queue(id, reason),
-                Ok(Decision::Ask(key)) => {
-                    let answer = self.answer.clone().expect("it is there while nodes are decided");
-                    self.pass.ask(id, key, answer);
-                    self.asked += 1;
+        while !self.ready.is_empty() && self.error.is_none() && !cancel::is_requested() {
+            let (pass, ready) = (self.pass, std::mem::take(&mut self.ready));
+            let decisions: Vec<_> = parallel::map(&ready, 4 * parallel::MANY, |&id| pass.decide(id));
+            for (id, decision) in ready.into_iter().zip(decisions) {
+                match decision {
+                    Ok(Decision::Hit) => self.settled(id),
+                    Ok(Decision::Run(reason)) => self.queue(id, reason),
+                    Ok(Decision::Ask(key)) => {
+                        pass.ask(id, key, self.answer.clone().expect("it is there while nodes are decided"));
+                        self.asked += 1;
+                    }
+                    Err(error) => self.failed(NodeSummary::new(id, Status::Failed), error, Failure::default()),
                 }
-                Err(error) => self.failed(NodeSummary::new(id, Status::Failed), error, Failure::default()),
             }
         }
     }

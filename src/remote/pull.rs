@@ -54,23 +54,20 @@ impl Remote {
         }
     }
 
-    /// A result's tree, and a way to read single files of it, with nothing stored.
-    pub fn browse(
+    /// The one file of a result that `choose` picks from its tree, with nothing stored.
+    pub fn read(
         &self,
         result: Digest,
         manifest: &Manifest,
         store: &Store,
-    ) -> Result<(Tree, impl Fn(&File) -> Result<Vec<u8>>)> {
+        choose: impl Fn(&Tree) -> Result<File>,
+    ) -> Result<Vec<u8>> {
         let (listed, tree) = self.verified(result, manifest, store)?;
-        let read = move |file: &File| {
-            let content = listed
-                .iter()
-                .find(|listed| listed.file().is_some_and(|other| other.digest == file.digest))
-                .map_or(&Content::None, |listed| &listed.content);
-            let bytes: Vec<u8> = self.runtime().block_on(self.in_order(content.blobs().to_vec()).try_concat())?;
-            self.cut(file, content, &bytes).map(<[u8]>::to_vec)
-        };
-        Ok((tree, read))
+        let file = choose(&tree)?;
+        let holds_it = |listed: &&Listed| listed.file().is_some_and(|other| other.digest == file.digest);
+        let content = listed.iter().find(holds_it).map_or(&Content::None, |listed| &listed.content);
+        let bytes: Vec<u8> = self.runtime().block_on(self.in_order(content.blobs().to_vec()).try_concat())?;
+        self.cut(&file, content, &bytes).map(<[u8]>::to_vec)
     }
 
     /// A small file's verified bytes, out of its pack or its entry.
