@@ -184,8 +184,8 @@ impl<'a> Engine<'a> {
         for _ in 0..order.len() + 3 {
             let pass = Pass::new(self, pipeline);
             pass.scan_ahead(&order)?;
-            let is_whole = pass.pushing(|to_push| {
-                schedule::run(&pass, &order, &mut history, to_push).and_then(|()| pass.settle_out(targets, &order))
+            let is_whole = pass.beside(|to_tend| {
+                schedule::run(&pass, &order, &mut history, to_tend).and_then(|()| pass.settle_out(targets, &order))
             });
             let is_complete = order.iter().all(|&id| pass.has_outcome(id));
             let finished = is_whole.and_then(|()| is_complete.then(|| finally(&pass)).transpose());

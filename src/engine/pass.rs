@@ -39,6 +39,7 @@ pub(super) struct Known {
     /// Its inputs as the pass began.
     pub scans: OnceLock<Scans>,
     pub was_seen: AtomicBool,
+    pub is_from_server: AtomicBool,
     outcome: OnceLock<Outcome>,
     /// Held while its bytes come from a server.
     pub fetching: Mutex<()>,

@@ -48,7 +48,7 @@ struct Scheduler<'p> {
     on_workers: usize,
     asked: usize,
     answer: Option<Sender<NodeId>>,
-    to_push: Option<Sender<NodeId>>,
+    to_tend: Option<Sender<NodeId>>,
     heavy_queued: usize,
     remaining: Vec<u64>,
     done: usize,
@@ -57,12 +57,12 @@ struct Scheduler<'p> {
     error: Option<anyhow::Error>,
 }
 
-/// Notes in `history` what happened to each node that was not a plain hit.
+/// Notes in `history` what happened to each node that was not a plain hit. `to_tend` is sent each settled node.
 pub(super) fn run(
     pass: &Pass,
     order: &[NodeId],
     history: &mut [Option<NodeSummary>],
-    to_push: Option<Sender<NodeId>>,
+    to_tend: Option<Sender<NodeId>>,
 ) -> Result<()> {
     let graph = pass.graph;
     let edges = || order.iter().flat_map(|&id| graph[id].edges.iter().map(move |edge| (edge.to.index(), id)));
@@ -83,7 +83,7 @@ pub(super) fn run(
         on_workers: 0,
         asked: 0,
         answer: Some(answer),
-        to_push,
+        to_tend,
         heavy_queued: 0,
         remaining: Vec::new(),
         done: 0,
@@ -150,7 +150,7 @@ impl Scheduler<'_> {
     }
 
     fn settled(&mut self, id: NodeId) {
-        self.to_push.iter().for_each(|to_push| _ = to_push.send(id));
+        self.to_tend.iter().for_each(|to_tend| _ = to_tend.send(id));
         self.done += 1;
         for at in self.dependants_of(id) {
             let dependant = self.dependants[at];

@@ -1,10 +1,12 @@
 //! Takes hits and bytes from a shared cache, and sends results to it.
 
 use super::pass::Pass;
+use crate::exec::cancel;
 use crate::model::{Description, Digest, NodeId, Record, Role};
 use crate::remote::{Entry, Manifest, Remote, Unavailable};
 use crate::store::Damaged;
-use anyhow::Result;
+use anyhow::{Context, Result};
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
 
@@ -44,14 +46,7 @@ impl Pass<'_> {
         };
         let entry = remote.entry(key);
         let Some(record) = entry.offers.iter().map(|offer| &offer.record).find(is_usable) else { return Ok(false) };
-        if engine.workspace.is_claimed() {
-            record
-                .host_facts
-                .and_then(|digest| engine.facts(digest))
-                .map(|facts| engine.put_facts(&facts))
-                .transpose()?;
-            engine.store.add_record(key, &description.clone().with_plan_of(self.node(id)), record)?;
-        }
+        self.nodes[id.index()].is_from_server.store(true, Ordering::Relaxed);
         self.adopt(id, key, record.clone()).map(|()| true)
     }
 
@@ -103,30 +98,38 @@ impl Pass<'_> {
         }
     }
 
-    /// With `--push`, sends each node that `build` hands over, while the build goes on.
-    pub(super) fn pushing<T>(&self, build: impl FnOnce(Option<Sender<NodeId>>) -> T) -> T {
-        let Remotes { cache: Some(remote), push: true, .. } = &self.engine.options.remotes else { return build(None) };
+    /// Does what the shared cache needs done for each settled node that `build` hands over, while the build goes on.
+    pub(super) fn beside<T>(&self, build: impl FnOnce(Option<Sender<NodeId>>) -> T) -> T {
+        let Remotes { cache: Some(remote), push, .. } = &self.engine.options.remotes else { return build(None) };
         let (sender, settled) = channel();
         let settled = Mutex::new(settled);
         let next = || settled.lock().unwrap().recv().ok();
+        let tend = |id: NodeId| {
+            let outcome = match self.nodes[id.index()].is_from_server.load(Ordering::Relaxed) {
+                true => self.keep_record(id).context("its record was not kept"),
+                false if *push => self.push(id, remote).context("it was not pushed"),
+                false => Ok(()),
+            };
+            if let Some(error) = outcome.err().filter(|_| !remote.is_down() && !cancel::is_requested()) {
+                self.engine.listener.note(Some(&self.graph[id].name), &format!("{error:#}"));
+            }
+        };
         std::thread::scope(|threads| {
-            for _ in 0..SENDERS {
-                threads.spawn(|| {
-                    for id in std::iter::from_fn(next) {
-                        let trouble = self
-                            .push(id, remote)
-                            .err()
-                            .filter(|_| !remote.is_down() && !crate::exec::cancel::is_requested());
-                        trouble.inspect(|error| {
-                            self.engine
-                                .listener
-                                .note(Some(&self.graph[id].name), &format!("it was not pushed: {error:#}"))
-                        });
-                    }
-                });
+            for _ in 0..if *push { SENDERS } else { 1 } {
+                threads.spawn(|| std::iter::from_fn(next).for_each(tend));
             }
             build(Some(sender))
         })
+    }
+
+    /// Puts a hit from the server in the local cache, which keeps its bytes by it and explains later misses with it.
+    fn keep_record(&self, id: NodeId) -> Result<()> {
+        let (engine, description) = (self.engine, self.describe(id, self.scans(id)?, &self.pins(id)?));
+        let last =
+            engine.last(&self.graph[id].name).filter(|last| last.key == description.key() && last.uncached.is_none());
+        let Some(super::Last { key, record, .. }) = last else { return Ok(()) };
+        record.host_facts.and_then(|digest| engine.facts(digest)).map(|facts| engine.put_facts(&facts)).transpose()?;
+        engine.store.add_record(key, &description.with_plan_of(self.node(id)), &record)
     }
 
     fn push(&self, id: NodeId, remote: &Remote) -> Result<()> {

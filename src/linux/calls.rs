@@ -48,6 +48,13 @@ pub(super) enum Call {
     Unavailable,
 }
 
+impl Call {
+    /// Whether it goes by notification where it can: those that are frequent, and safe to start again.
+    pub(super) fn is_notified(self) -> bool {
+        matches!(self, One(..) | Two(..) | Stat(_) | SetTimes | Open(..)) && !matches!(self, One(_, Run, _))
+    }
+}
+
 const fn path(path: Argument) -> Name {
     Name { start: None, path: Some(path) }
 }

@@ -26,6 +26,15 @@ pub(super) fn judge(pid: pid_t, watcher: &mut dyn Watcher) -> Refusal {
             Ok(None)
         }
     });
+    settle(outcome, watcher)
+}
+
+/// For a call that came as a notification.
+pub(super) fn judge_call(pid: pid_t, call: Call, arguments: [u64; 6], watcher: &mut dyn Watcher) -> Refusal {
+    settle(Stopped { pid, arguments }.judge(call, watcher), watcher)
+}
+
+fn settle(outcome: io::Result<Refusal>, watcher: &mut dyn Watcher) -> Refusal {
     outcome.unwrap_or_else(|error| {
         // With a bad pointer or descriptor the call itself fails, and a killed thread never makes it.
         if !matches!(error.raw_os_error(), Some(libc::EFAULT | libc::ENOENT | libc::ESRCH)) {

@@ -9,7 +9,10 @@ use std::sync::LazyLock;
 
 pub(super) const FOREIGN: u32 = 0xFFFF;
 
-pub(super) static PROGRAM: LazyLock<Vec<sock_filter>> = LazyLock::new(|| {
+/// One that notifies where it can, and one that always stops.
+pub(super) static PROGRAMS: LazyLock<[Vec<sock_filter>; 2]> = LazyLock::new(|| [true, false].map(program));
+
+fn program(notifies: bool) -> Vec<sock_filter> {
     // Offsets into `seccomp_data`, on little-endian machines.
     let (number, architecture) = (0, 4);
     let argument = |index: usize| 16 + 8 * index as u32;
@@ -22,7 +25,11 @@ pub(super) static PROGRAM: LazyLock<Vec<sock_filter>> = LazyLock::new(|| {
     let mut program = vec![load(architecture), skip(BPF_JEQ, calls::ARCHITECTURE, 1, 0), foreign];
     program.extend([load(number), skip(BPF_JGE, calls::FOREIGN_NUMBERS, 0, 1), foreign]);
     for (index, (number, call)) in calls::table().enumerate() {
-        let stop = answer(SECCOMP_RET_TRACE | index as u32);
+        let stop = answer(if notifies && call.is_notified() {
+            SECCOMP_RET_USER_NOTIF
+        } else {
+            SECCOMP_RET_TRACE | index as u32
+        });
         let body = match *call {
             Call::Unavailable => vec![answer(SECCOMP_RET_ERRNO | ENOSYS as u32)],
             Call::Stat(flags) => {
@@ -47,4 +54,4 @@ pub(super) static PROGRAM: LazyLock<Vec<sock_filter>> = LazyLock::new(|| {
     }
     program.push(allow);
     program
-});
+}

@@ -6,6 +6,7 @@ mod calls;
 mod decode;
 mod filter;
 mod machine;
+mod notify;
 mod ptrace;
 mod spawn;
 mod supervise;
@@ -48,16 +49,18 @@ pub enum Intent {
 /// An `errno` with which a system call is to fail instead of running.
 pub type Refusal = Option<i32>;
 
-pub trait Watcher {
+pub trait Watcher: Send {
     /// `path` is absolute, but may hold links and `..`. `follow` says whether a link at its end is followed.
     fn access(&mut self, path: &[u8], intent: Intent, follow: bool) -> Refusal;
-    fn connect(&mut self, address: std::net::SocketAddr) -> Refusal;
+    fn connect(&mut self, _address: std::net::SocketAddr) -> Refusal {
+        None
+    }
     /// A program started, with these NUL-separated arguments.
-    fn started(&mut self, arguments: &[u8]);
+    fn started(&mut self, _arguments: &[u8]) {}
     /// `source` is about to appear at another path too.
-    fn mounted(&mut self, source: &[u8]);
+    fn mounted(&mut self, _source: &[u8]) {}
     /// Something happened after which the trace may be incomplete.
-    fn blinded(&mut self, by: &str);
+    fn blinded(&mut self, _by: &str) {}
 }
 
 /// Nanoseconds on the coarse clock that stamps files.

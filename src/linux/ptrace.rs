@@ -45,14 +45,14 @@ pub(super) fn stop(pid: pid_t) -> io::Result<Stop> {
 /// Makes the pending system call fail with `errno` instead of running.
 #[cfg(target_arch = "x86_64")]
 pub(super) fn refuse(pid: pid_t, errno: c_int) {
-    use std::mem::offset_of;
-    for (register, value) in [
-        (offset_of!(libc::user_regs_struct, orig_rax), -1),
-        (offset_of!(libc::user_regs_struct, rax), -i64::from(errno)),
-    ] {
-        // SAFETY: this writes a register of the traced thread and none of our memory.
-        unsafe { libc::syscall(libc::SYS_ptrace, libc::PTRACE_POKEUSER, pid, register, value) };
-    }
+    set_register(pid, std::mem::offset_of!(libc::user_regs_struct, orig_rax), -1);
+    set_register(pid, std::mem::offset_of!(libc::user_regs_struct, rax), -i64::from(errno));
+}
+
+#[cfg(target_arch = "x86_64")]
+fn set_register(pid: pid_t, offset: usize, value: i64) {
+    // SAFETY: this writes a register of the traced thread and none of our memory.
+    unsafe { libc::syscall(libc::SYS_ptrace, libc::PTRACE_POKEUSER, pid, offset, value) };
 }
 
 #[cfg(target_arch = "aarch64")]
@@ -67,6 +67,35 @@ pub(super) fn refuse(pid: pid_t, errno: c_int) {
         unsafe { libc::syscall(libc::SYS_ptrace, libc::PTRACE_SETREGSET, pid, set, &raw mut part) };
     }
 }
+
+/// The number and arguments of the system call that a signal is about to make fail with `EINTR`.
+#[cfg(target_arch = "x86_64")]
+pub(super) fn interrupted_call(pid: pid_t) -> Option<(i64, [u64; 6])> {
+    const ERESTARTSYS: i64 = 512;
+    // SAFETY: all zeroes are valid registers, and the kernel writes one such set.
+    let registers = unsafe {
+        let mut registers: libc::user_regs_struct = std::mem::zeroed();
+        libc::syscall(libc::SYS_ptrace, libc::PTRACE_GETREGS, pid, 0usize, &raw mut registers);
+        registers
+    };
+    let libc::user_regs_struct { rax, orig_rax, rdi, rsi, rdx, r10, r8, r9, .. } = registers;
+    (rax as i64 == -ERESTARTSYS).then_some((orig_rax as i64, [rdi, rsi, rdx, r10, r8, r9]))
+}
+
+#[cfg(target_arch = "aarch64")]
+pub(super) fn interrupted_call(_: pid_t) -> Option<(i64, [u64; 6])> {
+    None
+}
+
+/// Has an interrupted call made again once the signal is handled.
+#[cfg(target_arch = "x86_64")]
+pub(super) fn restart_call(pid: pid_t) {
+    const ERESTARTNOINTR: i64 = 513;
+    set_register(pid, std::mem::offset_of!(libc::user_regs_struct, rax), -ERESTARTNOINTR);
+}
+
+#[cfg(target_arch = "aarch64")]
+pub(super) fn restart_call(_: pid_t) {}
 
 /// Reads up to `buffer.len()` bytes of the traced process's memory.
 pub(super) fn read_memory(pid: pid_t, address: u64, buffer: &mut [u8]) -> io::Result<usize> {

@@ -3,7 +3,7 @@
 //! The standard library cannot do this: its `spawn` returns only after the exec, too late to attach a tracer, and
 //! with a hook before the exec it forks, at a cost that grows with the size of the graph.
 
-use super::{filter, ptrace};
+use super::{filter, notify, ptrace};
 use libc::{c_char, c_int, c_void, pid_t};
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsString};
@@ -48,7 +48,10 @@ struct Shared {
     environment: Vec<*const c_char>,
     stdio: [RawFd; 3],
     extra: [Option<std::os::fd::OwnedFd>; 2],
-    filter: Option<libc::sock_fprog>,
+    /// Filters and their flags. The first that the kernel takes is used.
+    filters: Vec<(libc::sock_fprog, libc::c_ulong)>,
+    /// The child's descriptor for notifications, or 0.
+    listener: AtomicI32,
     parent: pid_t,
     stage: AtomicU32,
     errno: AtomicI32,
@@ -81,10 +84,8 @@ impl Child {
             texts,
             stdio: launch.stdio.map(|fd| fd.as_raw_fd()),
             extra: [above(launch.job_server)?, above(lifeline)?],
-            filter: traced.then(|| libc::sock_fprog {
-                len: filter::PROGRAM.len() as u16,
-                filter: filter::PROGRAM.as_ptr().cast_mut(),
-            }),
+            filters: if traced { filters() } else { Vec::new() },
+            listener: AtomicI32::new(0),
             parent: std::process::id() as pid_t,
             stage: AtomicU32::new(STARTING),
             errno: AtomicI32::new(0),
@@ -124,6 +125,11 @@ impl Child {
         advance(&self.shared.stage, READY, GO);
     }
 
+    /// Its descriptor for notifications, from its first stop until it execs.
+    pub(super) fn listener(&self) -> Option<RawFd> {
+        Some(self.shared.listener.load(Ordering::SeqCst)).filter(|&descriptor| descriptor > 0)
+    }
+
     /// Why the program did not start, once the process has ended.
     pub(super) fn start_error(&self) -> io::Result<()> {
         match self.shared.errno.load(Ordering::SeqCst) {
@@ -140,6 +146,17 @@ impl Drop for Child {
             while ptrace::wait(self.pid).is_some_and(|(_, status)| libc::WIFSTOPPED(status)) {}
         }
     }
+}
+
+fn filters() -> Vec<(libc::sock_fprog, libc::c_ulong)> {
+    let [notifying, stopping] = filter::PROGRAMS
+        .each_ref()
+        .map(|program| libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() });
+    // Without `SPEC_ALLOW`, some kernels slow every filtered process with speculation barriers.
+    let plain = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    // Refused before Linux 5.19, and beneath another listener.
+    let listening = plain | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    notify::IS_AVAILABLE.then_some((notifying, listening)).into_iter().chain([(stopping, plain)]).collect()
 }
 
 fn wait_while(stage: &AtomicU32, value: u32) {
@@ -193,18 +210,14 @@ extern "C" fn child_main(shared: *mut c_void) -> c_int {
         libc::prctl(libc::PR_SET_PDEATHSIG, 0);
         let nothing: libc::sigset_t = std::mem::zeroed();
         libc::sigprocmask(libc::SIG_SETMASK, &nothing, std::ptr::null_mut());
-        if let Some(filter) = &shared.filter {
-            // Without `SPEC_ALLOW`, some kernels slow every filtered process with speculation barriers.
-            let install = || {
-                libc::syscall(
-                    libc::SYS_seccomp,
-                    libc::SECCOMP_SET_MODE_FILTER,
-                    libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW,
-                    filter,
-                )
+        if !shared.filters.is_empty() {
+            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+            let install = |(filter, flags): &(libc::sock_fprog, libc::c_ulong)| {
+                libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, *flags, filter)
             };
-            if libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 || install() != 0 {
-                return fail();
+            match shared.filters.iter().map(install).find(|&outcome| outcome >= 0) {
+                Some(listener) => shared.listener.store(listener as RawFd, Ordering::SeqCst),
+                None => return fail(),
             }
         }
         libc::execve(shared.texts[0].as_ptr(), shared.arguments.as_ptr(), shared.environment.as_ptr());

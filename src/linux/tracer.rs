@@ -1,11 +1,11 @@
 //! Runs a command under ptrace, on the calling thread, until its last descendant has ended.
 
 use super::spawn::{Child, Launch};
-use super::{Intent, Refusal, Watcher, decode, machine, ptrace};
+use super::{Intent, Refusal, Watcher, decode, machine, notify, ptrace};
 use crate::model::Set;
 use libc::pid_t;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -86,6 +86,30 @@ pub fn run_traced(launch: &Launch, family: &Family, watcher: &mut dyn Watcher) -
         return Err(start_error.err().unwrap_or(error));
     }
     family.members().leader = Some(child.pid);
+    let (watcher, ended) = (Mutex::new(watcher), rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC)?);
+    let (watcher, ended) = (&watcher, &ended);
+    let exit = std::thread::scope(|threads| {
+        let listen = |descriptor| {
+            let listener = notify::take(child.pid, descriptor)?;
+            std::thread::Builder::new()
+                .spawn_scoped(threads, move || notify::serve(&listener, ended, watcher))
+                .map(drop)
+        };
+        let exit = follow(&child, family, watcher, listen);
+        let _ = rustix::io::write(ended, &1u64.to_ne_bytes());
+        exit
+    });
+    child.start_error().and(exit)
+}
+
+/// Steers the child and all its descendants to their ends. `listen` is given its descriptor for notifications.
+fn follow(
+    child: &Child,
+    family: &Family,
+    watcher: &Mutex<&mut dyn Watcher>,
+    listen: impl FnOnce(RawFd) -> io::Result<()>,
+) -> io::Result<ExitStatus> {
+    let (mut listen, mut trouble) = (Some(listen), None);
     let admit = |pid| {
         let mut members = family.members();
         members.threads.insert(pid);
@@ -113,11 +137,18 @@ pub fn run_traced(launch: &Launch, family: &Family, watcher: &mut dyn Watcher) -
         let signal = libc::WSTOPSIG(status);
         match status >> 16 {
             0 => {
+                notify::undo_interruption(pid);
                 ptrace::resume(pid, signal);
                 continue;
             }
             libc::PTRACE_EVENT_SECCOMP => {
-                if let Some(errno) = decode::judge(pid, watcher) {
+                if let Some(Err(error)) =
+                    listen.take().zip(child.listener()).map(|(listen, descriptor)| listen(descriptor))
+                {
+                    trouble = Some(error);
+                    family.kill();
+                }
+                if let Some(errno) = decode::judge(pid, *watcher.lock().unwrap()) {
                     ptrace::refuse(pid, errno);
                 }
             }
@@ -128,7 +159,7 @@ pub fn run_traced(launch: &Launch, family: &Family, watcher: &mut dyn Watcher) -
                 members.threads.insert(pid);
                 members.programs.insert(pid);
                 drop(members);
-                watcher.started(&std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default());
+                watcher.lock().unwrap().started(&std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default());
             }
             // Job control: the process stays stopped until it gets SIGCONT, as it would untraced.
             libc::PTRACE_EVENT_STOP if signal != libc::SIGTRAP => {
@@ -141,7 +172,7 @@ pub fn run_traced(launch: &Launch, family: &Family, watcher: &mut dyn Watcher) -
         }
         ptrace::resume(pid, 0);
     }
-    child.start_error().map(|()| exit)
+    trouble.map_or(Ok(exit), Err)
 }
 
 /// Why commands cannot be traced here, if they cannot. Found out once, by trying.
@@ -153,11 +184,6 @@ pub fn why_not_traceable() -> Option<&'static str> {
             self.0 = Some(Ok(()));
             None
         }
-        fn connect(&mut self, _: std::net::SocketAddr) -> Refusal {
-            None
-        }
-        fn started(&mut self, _: &[u8]) {}
-        fn mounted(&mut self, _: &[u8]) {}
         fn blinded(&mut self, by: &str) {
             self.0 = Some(Err(by.to_owned()));
         }

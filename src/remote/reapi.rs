@@ -269,7 +269,11 @@ impl Transport for Reapi {
     fn get_blob(&self, id: BlobId) -> Pending<'_, Option<Vec<u8>>> {
         Box::pin(async move {
             let mut bytes = Vec::with_capacity(id.size as usize);
-            let is_there = self.read(id, |piece| std::future::ready(Ok(bytes.extend(piece)))).await?;
+            let take = |piece: Vec<u8>| {
+                bytes.extend(piece);
+                std::future::ready(Ok(()))
+            };
+            let is_there = self.read(id, take).await?;
             Ok(is_there.then_some(bytes))
         })
     }

@@ -234,3 +234,9 @@ fn a_bare_build_never_deploys() {
     project.build("deploy").ran("deploy");
     project.build("deploy").ran("deploy").says("deploy: it has `cache: false`");
 }
+
+#[test]
+fn a_block_in_inline_text_is_refused() {
+    let project = Project::new("nodes: {t: {template: {text: '${% if true %}y${% endif %}', to: t}}}");
+    project.kiln("check").exits(2).says("only in a template that is a `file`");
+}

@@ -190,3 +190,11 @@ fn another_cache_starts_afresh() {
     project.build("--cache-dir ../other").ran("a");
     project.second_checkout().build("--cache-dir @ROOT@/other").ran("");
 }
+
+#[test]
+fn a_change_of_kind_is_one_reason() {
+    let project = Project::new("nodes: {a: {dir: src}}");
+    project.write("src/f", "").build("");
+    let run = project.edit("kiln.yaml", "dir: src", "source: ./src, run: 'true'").build("");
+    assert_eq!(run.field("a", "reason"), "it does another kind of work now");
+}

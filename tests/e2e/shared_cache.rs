@@ -59,6 +59,8 @@ fn suite(project: &Project, relay: Option<&Relay>) {
     moves_at_most([20_000, 100_000]);
     assert_eq!(contents(&runner), contents(project));
 
+    runner.write("data/new", "").build("big -n").says("data changed");
+
     // Two hosts' records lie side by side.
     project.build("--push");
     project.write("../host", "two\n");

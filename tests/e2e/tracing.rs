@@ -309,22 +309,38 @@ fn an_untraced_record_never_serves_a_traced_node() {
         .says("its cached result was made without tracing");
 }
 
-#[test]
-fn where_ptrace_is_denied_hits_are_taken_and_nothing_is_cached() {
-    let project =
-        Project::new("nodes:\n  a: {run: echo > $out/f}\n  b: {run: echo > $out/f}\n  c: {run: echo > $out/f}");
+/// Makes `../deny PROGRAM…`, which runs a program with one system call forbidden.
+fn deny(project: &Project, call: &str) {
     project.write(
         "../deny.c",
         "#include <linux/filter.h>\n#include <linux/seccomp.h>\n#include <sys/prctl.h>\n#include <sys/syscall.h>\n#include <unistd.h>
 int main(int count, char **arguments) {
-  struct sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_ptrace, 0, 1),
+  struct sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ, CALL, 0, 1),
                                 BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | 1), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)};
   prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
   prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, rules});
   return execv(arguments[1], arguments + 1);
 }",
     );
-    project.sh("cc ../deny.c -o ../deny; kiln build a");
+    project.sh(&format!("cc -DCALL=SYS_{call} ../deny.c -o ../deny"));
+}
+
+#[test]
+fn without_notifications_ptrace_sees_and_refuses_the_same() {
+    let project = Project::new("nodes: {a: {run: 'cat loose > $out/f; if touch stray; then exit 1; fi'}}");
+    deny(&project, "pidfd_getfd");
+    for (text, words) in [("1", "1 ran"), ("1", "0 ran"), ("2", "loose changed")] {
+        project.write("loose", text).try_sh(&format!("../deny {KILN} build")).exits(0).says(words);
+    }
+    project.build("").ran("");
+}
+
+#[test]
+fn where_ptrace_is_denied_hits_are_taken_and_nothing_is_cached() {
+    let project =
+        Project::new("nodes:\n  a: {run: echo > $out/f}\n  b: {run: echo > $out/f}\n  c: {run: echo > $out/f}");
+    deny(&project, "ptrace");
+    project.build("a");
     for _ in 0..2 {
         let run = project.try_sh(&format!("../deny {KILN} build")).exits(0).says("2 ran, 1 cached");
         assert_eq!(run.stderr.matches("note   commands cannot be traced here").count(), 1, "{}", run.stderr);
@@ -384,4 +400,32 @@ fn it_works_for_a_user_who_is_not_root() {
     project.try_sh(&format!("{as_user} ../kiln build")).exits(0).says("4 ran").omits("note");
     project.try_sh(&format!("{as_user} sh -c '../kiln clean && ../kiln build'")).exits(0).says("0 ran, 4 cached");
     project.second_checkout().build("").ran("");
+}
+
+#[test]
+fn signals_interrupt_only_what_they_would_interrupt_untraced() {
+    let project =
+        Project::new("nodes: {a: {source: ./src, run: 'cc main.c -o main; mkfifo pipe; ./main > $out/said'}}");
+    project.write(
+        "src/main.c",
+        r#"#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <sys/time.h>
+#include <unistd.h>
+static void ignore(int signal) {}
+int main(void) {
+  struct stat status;
+  int failures = 0;
+  sigaction(SIGALRM, &(struct sigaction){.sa_handler = ignore}, 0);
+  setitimer(ITIMER_REAL, &(struct itimerval){{0, 300}, {0, 300}}, 0);
+  for (int round = 0; round < 10000; round++)
+    failures += stat("main.c", &status) != 0 || close(open("/dev/null", O_WRONLY)) != 0 || close(open("main.c", O_RDONLY)) != 0;
+  printf("%d %d", failures, open("pipe", O_RDONLY) < 0 && errno == EINTR);
+}"#,
+    );
+    project.build("");
+    assert_eq!(project.read("out/a/said"), "0 1");
 }
