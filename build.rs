@@ -1,5 +1,5 @@
-//! Links the program at a fixed address. Otherwise every start rewrites some 30,000 pointers, most of them for the
-//! remote clients, which is a quarter of a small no-op build. Libraries, heap and stack are still placed at random.
+//! Links the program at a fixed address. Otherwise every start rewrites some 30,000 pointers, many of them for the
+//! remote clients, and a small no-op build is mostly the start. Libraries, heap and stack are still placed at random.
 
 fn main() {
     let setting = |name| std::env::var(name).unwrap_or_default();

@@ -48,7 +48,7 @@ need_packages() {
   say "installing the system packages ${*:2}"
   [[ -n ${apt_is_fresh-} ]] || apt-get update -qq >/dev/null || say "some package lists could not be updated"
   apt_is_fresh=1
-  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${@:2}" >/dev/null
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${@:2}" >/dev/null
 }
 
 need() {
