@@ -1,7 +1,7 @@
 //! `copy`: picks files out of trees. Only those whose RPATH changes are read.
 
 use super::{Assembler, called};
-use crate::model::plan::CopyRule;
+use crate::model::plan::{CopyRule, Source};
 use crate::model::{Bytes, Entry, Item, Map, Selection, Tree};
 use crate::workspace::elf;
 use anyhow::{Result, bail};
@@ -32,10 +32,11 @@ impl Assembler<'_> {
         // Of two rules that pick the same file, the later one counts.
         entries.reverse();
         let tree = Tree::new(entries);
-        match tree.unsound_path() {
-            Some(path) => bail!("{path} would lie inside a file or a link that is copied too"),
-            None => Ok(tree),
+        if let Some(path) = tree.unsound_path() {
+            bail!("{path} would lie inside a file or a link that is copied too");
         }
+        loose_ends(&tree, rules).for_each(|text| self.runner.log.note(&text));
+        Ok(tree)
     }
 
     /// Each entry at its new path, with words for where it is from.
@@ -82,4 +83,24 @@ impl Assembler<'_> {
         })?;
         Ok(others.into_iter().chain(reworked.into_entries()).collect())
     }
+}
+
+/// The two ways in which a bundle comes to load the system's libraries without a word.
+fn loose_ends(tree: &Tree, rules: &[CopyRule]) -> impl Iterator<Item = String> {
+    let dangling = tree.entries().iter().find_map(|Entry { path, item }| {
+        let Item::Link(target) = item else { return None };
+        let is_library = memchr::memmem::find(target, b".so").is_some() && !target.contains(&b'/');
+        (is_library && tree.get(&Bytes::join(Bytes::split(path).0, target)).is_none()).then(|| {
+            format!("{path} is a link to {target}, which is not copied; a pattern such as `*.so*` takes every version")
+        })
+    });
+    let is_copied_from =
+        |name: &String| rules.iter().any(|rule| matches!(&rule.from, Some(Source::Node(from)) if from == name));
+    let escaping = tree.files().find_map(|(path, file)| {
+        let other = file.results_on_run_path(path).find(is_copied_from)?;
+        Some(format!(
+            "{path} still looks for libraries in out/{other}; to have it use the copies, set `rpath` in its rule"
+        ))
+    });
+    dangling.into_iter().chain(escaping)
 }

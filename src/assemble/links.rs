@@ -34,7 +34,10 @@ impl Assembler<'_> {
         for _ in 0..MOST_LINKS {
             let Some((link, target)) = tree.first_link_on(&path) else {
                 if !path.is_empty() && tree.get(&path).is_none() {
-                    bail!("{} leads to {path}, which is not in {}", Bytes::from(start), super::called(&source));
+                    let (link, whose) = (Bytes::from(start), super::called(&source));
+                    bail!(
+                        "{link} leads to {path}, which is not in {whose}; copy that too, or the link with `follow: true`"
+                    );
                 }
                 return Ok((source, tree, path));
             };

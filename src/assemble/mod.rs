@@ -6,7 +6,7 @@ mod patch;
 mod wheel;
 mod wheel_tag;
 
-use crate::exec::{Command, Runner};
+use crate::exec::Runner;
 use crate::model::plan::Source;
 use crate::model::{Entry, Tree};
 use crate::store::Store;
@@ -43,10 +43,6 @@ impl Assembler<'_> {
         let tree = self.workspace.read_folder(&folder, &writer, Inspect { made_here: true, secrets: &[] })?;
         writer.finish()?;
         crate::disk::remove(&folder).map(|()| tree)
-    }
-
-    fn git(folder: &Path) -> Result<Command> {
-        crate::fetch::Fetcher::plain_git(folder)
     }
 }
 

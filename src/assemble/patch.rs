@@ -2,6 +2,7 @@
 
 use super::Assembler;
 use crate::exec::Command;
+use crate::fetch::plain_git;
 use crate::model::plan::{Patch, Source, split_result_path};
 use crate::model::{Bytes, Entry, Item, Selection, Set, Tree, without_bom};
 use anyhow::{Result, bail};
@@ -94,7 +95,7 @@ impl Assembler<'_> {
         options: &[&str],
     ) -> Result<Result<Vec<u8>, String>> {
         let apply =
-            Self::git(folder)?.args(["apply", "--whitespace=nowarn", &format!("-p{}", patch.strip)]).args(options);
+            plain_git(folder)?.args(["apply", "--whitespace=nowarn", &format!("-p{}", patch.strip)]).args(options);
         self.runner.attempt(&Command { input: text.to_vec(), ..apply })
     }
 

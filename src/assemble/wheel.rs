@@ -97,11 +97,9 @@ impl Assembler<'_> {
             .collect();
         let packed: Vec<Packed> = parallel::map::<_, _, Result<_>>(&batches, 2, |batch| self.pack(batch))?;
         let binaries: Vec<&Binary> = packed.iter().flat_map(|batch| &batch.2).collect();
-        let tag = wheel_tag::choose(
-            wheel.tag.as_deref(),
-            &binaries,
-            &files.iter().map(|(path, _)| *path).collect::<Vec<_>>(),
-        )?;
+        let paths: Vec<&str> = files.iter().map(|(path, _)| *path).collect();
+        let tag = wheel_tag::choose(wheel.tag.as_deref(), &binaries, &paths)?;
+        wheel_tag::unfound_library(&binaries, &paths).inspect(|text| self.runner.log.note(text));
         let is_pure = binaries.is_empty() && tag.ends_with("-any");
 
         let mut zip = ZipWriter::new(BufWriter::with_capacity(

@@ -1,5 +1,6 @@
 //! The tag that is true of a wheel's binaries.
 
+use crate::model::{Bytes, Set};
 use crate::workspace::elf;
 use anyhow::{Result, bail};
 use goblin::elf::header::{EM_386, EM_AARCH64, EM_X86_64};
@@ -66,6 +67,40 @@ impl Binary {
     }
 }
 
+/// Each library that a binary needs and that not every system has.
+fn needs<'b>(binaries: &[&'b Binary]) -> impl Iterator<Item = (&'b Binary, &'b String)> {
+    let all = binaries.iter().flat_map(|&binary| binary.linkage.needed.iter().map(move |library| (binary, library)));
+    all.filter(|(_, library)| !SYSTEM_LIBRARIES.contains(&library.as_str()))
+}
+
+fn lacking<'b>(binaries: &[&'b Binary], paths: &[&str]) -> Option<(&'b Binary, &'b String)> {
+    let names: Set<&str> = paths.iter().filter_map(|path| path.rsplit('/').next()).collect();
+    needs(binaries).find(|(_, library)| !names.contains(library.as_str()))
+}
+
+/// Says why a binary will not find a library in the wheel by itself. `paths` are all the files in it.
+pub(super) fn unfound_library(binaries: &[&Binary], paths: &[&str]) -> Option<String> {
+    if let Some((Binary { path, .. }, library)) = lacking(binaries, paths) {
+        return Some(format!(
+            "{path} needs {library}, which is not in the wheel, so the system or another package must have it"
+        ));
+    }
+    let paths: Set<&[u8]> = paths.iter().map(|path| path.as_bytes()).collect();
+    let finds = |&(binary, library): &(&Binary, &String)| {
+        let folder = Bytes::split(binary.path.as_bytes()).0;
+        let within = binary.linkage.search_paths.iter().filter_map(|entry| elf::after_origin(entry));
+        within
+            .filter_map(|rest| Bytes::normalized(&[folder, rest.as_bytes(), b"/", library.as_bytes()].concat()))
+            .any(|path| paths.contains(&path[..]))
+    };
+    // Once one binary has loaded a library, the others have it too.
+    let found: Set<&String> = needs(binaries).filter(finds).map(|(_, library)| library).collect();
+    let (Binary { path, .. }, library) = needs(binaries).find(|(_, library)| !found.contains(library))?;
+    Some(format!(
+        "{path} needs {library}, but its run path does not lead to the one in the wheel; set `rpath` in the `copy` rule"
+    ))
+}
+
 /// Checks a tag that was asked for, or works one out. `paths` are all the files in the wheel.
 pub(super) fn choose(asked: Option<&str>, binaries: &[&Binary], paths: &[&str]) -> Result<String> {
     for Binary { path, linkage, .. } in binaries {
@@ -83,11 +118,7 @@ pub(super) fn choose(asked: Option<&str>, binaries: &[&Binary], paths: &[&str]) 
     }
     let newest = binaries.iter().max_by_key(|binary| binary.glibc().unwrap_or(u32::MAX)).expect("there is a binary");
     let Some(asked) = asked else {
-        let is_provided = |library: &String| {
-            SYSTEM_LIBRARIES.contains(&library.as_str())
-                || paths.iter().any(|path| path.rsplit('/').next() == Some(library))
-        };
-        let is_portable = binaries.iter().flat_map(|binary| &binary.linkage.needed).all(is_provided);
+        let is_portable = lacking(binaries, paths).is_none();
         let platform = newest
             .glibc()
             .filter(|_| is_portable)

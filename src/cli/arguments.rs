@@ -43,6 +43,7 @@ pub(super) struct Common {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub(super) enum Command {
     /// Build nodes, and what they need
     #[command(after_help = "Example:\n  kiln build wheel -j 8 -D debug=true")]
@@ -112,14 +113,14 @@ pub(super) enum Command {
     Edit {
         #[command(flatten)]
         node: Node,
-        /// A new or empty folder
+        /// A new or empty folder, or an earlier checkout to take up again
         #[arg(required_unless_present = "stop")]
         folder: Option<Utf8PathBuf>,
         /// Build from the pipeline's source again. The folder stays
         #[arg(long, conflicts_with = "folder")]
         stop: bool,
     },
-    /// Print the edits made since `kiln edit`, as a patch
+    /// Print the edits made since `kiln edit`, as a patch that goes on top of the others
     #[command(after_help = "Example:\n  kiln diff openvino > patches/0002-fix.patch")]
     Diff(Node),
     /// Get the sources that nodes need, and pin them in kiln.lock

@@ -1,4 +1,4 @@
-//! The commands that run nodes: `build`, `fetch`, `update` and `shell`.
+//! `build` and `shell`.
 
 use super::arguments::{Build, Common};
 use super::session::{Session, cache_cap};
@@ -6,12 +6,11 @@ use super::{FAILED, look};
 use crate::disk;
 use crate::engine::{Options, Summary};
 use crate::exec::cancel;
-use crate::model::plan::Action;
-use crate::model::{Graph, Listener, Misuse, NodeId, Status};
+use crate::model::{Listener, NodeId, Status};
 use crate::pipeline::Pipeline;
 use crate::ui::{LastBuild, Report};
 use crate::workspace::Workspace;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 
@@ -85,52 +84,6 @@ pub(super) fn status(summary: &Summary) -> u8 {
         0 => 0,
         _ => FAILED,
     }
-}
-
-/// Splits the nodes that fetch into those that need only other fetches, and those that need something built first.
-fn fetches(graph: &Graph, among: &[NodeId]) -> (Vec<NodeId>, Vec<NodeId>) {
-    let mut needs_building = vec![false; graph.nodes.len()];
-    let mut fetching = Vec::new();
-    for &id in &graph.order {
-        let action = graph[id].plan().action;
-        let is_fetch = matches!(action, Action::Git(_) | Action::Download(_) | Action::Venv(_));
-        let is_cheap = is_fetch || matches!(action, Action::Import | Action::Alias(_) | Action::Write(_));
-        needs_building[id.index()] = !is_cheap || graph[id].edges.iter().any(|edge| needs_building[edge.to.index()]);
-        fetching.extend((graph[id].pinned).then_some(id));
-    }
-    let among: crate::model::Set<&NodeId> = among.iter().collect();
-    fetching.into_iter().filter(|id| among.contains(id)).partition(|id| !needs_building[id.index()])
-}
-
-pub(super) fn fetch(common: &Common, names: &[String], locked: bool) -> Result<u8> {
-    let pipeline = Pipeline::load(common.request()?)?;
-    let wanted = if names.is_empty() {
-        pipeline.graph.order.clone()
-    } else {
-        pipeline.graph.needed_for(&pipeline.select(names)?)
-    };
-    let (now, later) = fetches(&pipeline.graph, &wanted);
-    let session = Session::claim(common, pipeline)?;
-    later.iter().for_each(|&id| {
-        session.console.note(Some(&session.pipeline.graph[id].name), "what it needs is fetched when it is built")
-    });
-    run(&session, Options { keep_going: true, locked, ..Options::default() }, &now).map(|summary| status(&summary))
-}
-
-pub(super) fn update(common: &Common, names: &[String]) -> Result<u8> {
-    let pipeline = Pipeline::load(common.request()?)?;
-    let wanted = if names.is_empty() { pipeline.graph.order.clone() } else { pipeline.select(names)? };
-    if let Some(&id) = wanted.iter().find(|&&id| !names.is_empty() && !pipeline.graph[id].pinned) {
-        bail!(Misuse(format!(
-            "`{}` has nothing in kiln.lock; name a git, download, venv or image node",
-            pipeline.graph[id].name
-        )));
-    }
-    let (now, later) = fetches(&pipeline.graph, &wanted);
-    let session = Session::claim(common, pipeline)?;
-    let options = Options { keep_going: true, renew: wanted.into_iter().collect(), ..Options::default() };
-    session.conclude(session.engine(options.clone())?.renew_without_building(&session.pipeline, &later))?;
-    run(&session, options, &now).map(|summary| status(&summary))
 }
 
 pub(super) fn shell(common: &Common, name: &str, command: &[OsString]) -> Result<u8> {

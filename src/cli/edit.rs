@@ -10,9 +10,9 @@ use super::session::Session;
 use crate::disk;
 use crate::engine::Options;
 use crate::exec::{Command, Log, Runner};
-use crate::fetch::Fetcher;
+use crate::fetch::plain_git;
 use crate::model::plan::{Action, Source};
-use crate::model::{Misuse, NodeId};
+use crate::model::{Listener, Misuse, NodeId};
 use crate::pipeline::Pipeline;
 use crate::workspace::Workspace;
 use anyhow::{Context, Result, bail};
@@ -23,6 +23,8 @@ use std::path::PathBuf;
 
 /// The commit that `diff` compares with.
 const BASE: &str = "refs/tags/kiln-base";
+/// Marks a checkout as ours, and holds the result that it was made from.
+const MARK: &str = ".git/kiln-edit";
 
 type Edits = BTreeMap<String, Utf8PathBuf>;
 
@@ -70,7 +72,7 @@ fn source_node(pipeline: &Pipeline, name: &str) -> Result<NodeId> {
 
 /// git in a checkout, with every byte taken as it is.
 fn git(folder: &Utf8Path) -> Result<Command> {
-    let git = Fetcher::plain_git(folder.as_std_path())?;
+    let git = plain_git(folder.as_std_path())?;
     Ok(["AUTHOR", "COMMITTER"]
         .into_iter()
         .fold(git, |git, who| git.env(&format!("GIT_{who}_NAME"), "kiln").env(&format!("GIT_{who}_EMAIL"), "")))
@@ -96,16 +98,20 @@ pub(super) fn start(common: &Common, name: &str, folder: &Utf8Path) -> Result<u8
     } else if std::path::absolute(folder)?.starts_with(pipeline.project().join("out")) {
         bail!(Misuse("out/ is kiln's; choose a folder elsewhere".to_owned()));
     }
-    let is_resumed = folder.join(".git").join("kiln-edit").exists();
+    let is_resumed = folder.join(MARK).exists();
     if !is_resumed && (folder.is_file() || disk::children(folder.as_std_path()).next().is_some()) {
         bail!(Misuse(format!(
             "{folder} is not empty; choose a new folder, or build from this one with --override {node}={folder}"
         )));
     }
     let session = Session::claim(common, pipeline)?;
-    if !is_resumed {
-        let summary = run(&session, Options::default(), &[id])?;
-        let Some(result) = summary.nodes.last().and_then(|node| node.result) else { return Ok(status(&summary)) };
+    let summary = run(&session, Options::default(), &[id])?;
+    let Some(result) = summary.nodes.last().and_then(|node| node.result) else { return Ok(status(&summary)) };
+    if is_resumed {
+        let is_current = fs_err::read_to_string(folder.join(MARK))? == result.to_string();
+        let caveat = if is_current { "" } else { "; the source or its patches have changed since, and it lacks that" };
+        session.console.note(Some(&node), &format!("taking up the earlier checkout in {folder}{caveat}"));
+    } else {
         let files = session
             .store
             .tree(result)?
@@ -135,12 +141,12 @@ pub(super) fn start(common: &Common, name: &str, folder: &Utf8Path) -> Result<u8
                 ]),
             )?;
             ask(runner, git(folder)?.args(["update-ref", BASE, "HEAD"]))?;
-            Ok(fs_err::write(folder.join(".git/kiln-edit"), "")?)
+            Ok(fs_err::write(folder.join(MARK), result.to_string())?)
         })?;
     }
     edits.insert(node.clone(), folder.canonicalize_utf8()?);
     save(&session, &edits)?;
-    answer(&format!("builds here now take `{node}` from {folder}\n  kiln diff {name}         prints your edits as a patch\n  kiln edit {name} --stop  goes back to the pipeline's source\n")).map(|()| 0)
+    answer(&format!("builds here now take `{node}` from {folder}\n  kiln diff {name}         prints your edits as one more patch\n  kiln edit {name} --stop  goes back to the pipeline's source\n")).map(|()| 0)
 }
 
 /// The edited node that `name` means, and its folder.

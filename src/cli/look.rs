@@ -8,7 +8,7 @@ use super::{answer, answer_json, table};
 use crate::disk;
 use crate::engine::{Forecast, Options, Prospect};
 use crate::model::{Graph, Listener, Misuse, NodeId, secrets};
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Pipeline, Request};
 use crate::ui::{self, LastBuild, Report, counted, time};
 use crate::workspace::Workspace;
 use anyhow::{Result, bail};
@@ -82,7 +82,8 @@ pub(super) fn dry_run(session: &Session, options: Options, targets: &[NodeId], a
 }
 
 pub(super) fn list(common: &Common, format: Format) -> Result<()> {
-    let session = Session::inspect(common, Pipeline::read(common.request()?)?)?;
+    // The list is where one finds the param that would satisfy a check.
+    let session = Session::inspect(common, Pipeline::read(Request { is_unchecked: true, ..common.request()? })?)?;
     let (graph, params) = (&session.pipeline.graph, session.pipeline.params());
     let mut forecasts =
         session.conclude(session.engine(Options::default())?.forecast(&session.pipeline, &graph.order))?;
@@ -104,17 +105,17 @@ pub(super) fn list(common: &Common, format: Format) -> Result<()> {
             &json!({"nodes": forecasts.iter().map(described).collect::<serde_json::Map<_, _>>(), "off": off.collect::<Vec<_>>(), "params": params}),
         );
     }
+    let stand_ins = session.pipeline.request.edits.iter().chain(&session.pipeline.request.overrides);
     let mut rows = vec![["NODE", "KIND", "STATE", "ABOUT"].map(str::to_owned).to_vec()];
     for forecast in &forecasts {
         let (node, state) =
             (&graph[forecast.id], if matches!(forecast.prospect, Prospect::Cached) { "cached" } else { "to build" });
         let name = format!("{}{}", node.name, if default.contains(&forecast.id) { " (default)" } else { "" });
-        rows.push(vec![
-            name,
-            node.kind.clone(),
-            state.to_owned(),
-            node.settings().description.lines().next().unwrap_or_default().to_owned(),
-        ]);
+        let about = match stand_ins.clone().rfind(|(name, _)| *name == node.name) {
+            Some((_, folder)) => format!("taken from {folder}"),
+            None => node.settings().description.lines().next().unwrap_or_default().to_owned(),
+        };
+        rows.push(vec![name, node.kind.clone(), state.to_owned(), about]);
     }
     rows.extend(off.map(|name| vec![name.clone(), String::new(), "off".to_owned()]));
     let mut param_rows = vec![["PARAM", "VALUE", "ABOUT"].map(str::to_owned).to_vec()];
@@ -181,13 +182,18 @@ pub(super) fn explain(common: &Common, name: &str, format: Format, shared: &Shar
         ("Its last run used, of the machine", &*host),
     ] {
         text.extend((!lines.is_empty()).then(|| format!("\n{title}:\n")));
-        text.extend(lines.iter().map(|(label, value)| {
+        let (absent, shown): (Vec<_>, Vec<_>) =
+            lines.iter().partition(|(_, value)| *value == "absent" && !common.verbose);
+        text.extend(shown.into_iter().map(|(label, value)| {
             format!(
                 "  {label}{}{}\n",
                 if value.is_empty() { "" } else { ": " },
                 value.trim_end().replace('\n', "\n      ")
             )
         }));
+        text.extend(
+            (!absent.is_empty()).then(|| format!("  and {} in vain; -v shows all\n", counted(absent.len(), "look"))),
+        );
     }
     answer(&text)
 }

@@ -4,6 +4,7 @@ mod arguments;
 mod build;
 mod edit;
 mod look;
+mod pins;
 mod session;
 mod setup;
 mod shared;
@@ -52,8 +53,8 @@ fn run(Arguments { common, command }: Arguments) -> Result<u8> {
     match command {
         Command::Build(arguments) => return build::build(&common, &arguments),
         Command::Watch(arguments) => return watch::watch(&common, &arguments),
-        Command::Fetch { nodes, locked } => return build::fetch(&common, &nodes.names, locked),
-        Command::Update(nodes) => return build::update(&common, &nodes.names),
+        Command::Fetch { nodes, locked } => return pins::fetch(&common, &nodes.names, locked),
+        Command::Update(nodes) => return pins::update(&common, &nodes.names),
         Command::Shell { node, command } => return build::shell(&common, &node.name, &command),
         Command::Edit { node, folder: Some(folder), .. } => return edit::start(&common, &node.name, &folder),
         Command::Edit { node, .. } => edit::stop(&common, &node.name)?,

@@ -117,6 +117,12 @@ impl Session {
         for (node, folder) in &pipeline.request.edits {
             console.note(Some(node), &format!("built from your checkout in {folder}, until `kiln edit {node} --stop`"));
         }
+        for (node, folder) in &pipeline.request.overrides {
+            let is_cmake = pipeline.graph.find(node).is_some_and(|id| pipeline.graph[id].kind == "cmake");
+            if is_cmake && folder.join("CMakeLists.txt").exists() {
+                console.note(Some(node), "the folder is taken as its result; to build it, override the node's source");
+            }
+        }
         Ok(Session { pipeline, workspace, store, console, shared: Shared::default() })
     }
 

@@ -56,6 +56,12 @@ impl Shared {
             bail!(Misuse("--remote-exec takes a URL such as grpcs://host:443/instance".to_owned()));
         }
         let [exec, cache] = [exec, cache].map(|url| url.filter(|url| !is_offline || url.starts_with("file:")));
+        let folder = cache.as_deref().and_then(|url| url::Url::parse(url).ok()).filter(|url| url.scheme() == "file");
+        if let Some(folder) =
+            folder.and_then(|url| url.to_file_path().ok()).filter(|folder| !self.push && !folder.exists())
+        {
+            listener.note(None, &format!("the shared cache {} does not exist", folder.display()));
+        }
         let open =
             |url: &String| Ok::<_, anyhow::Error>(Arc::new(Remote::connect(url, &self.settings()?, listener.clone())?));
         let server = exec.as_ref().map(open).transpose()?;

@@ -5,6 +5,7 @@ use super::pass::Pass;
 use super::{Engine, Last};
 use crate::fetch::{Pin, Subject};
 use crate::model::{Description, Digest, Fact, Misuse, NodeId, Record};
+use crate::remote::Remote;
 use anyhow::{Result, bail};
 
 pub(super) enum Decision {
@@ -28,10 +29,9 @@ impl Engine<'_> {
             .or_else(|| Some(self.options.remotes.cache.as_ref()?.facts(digest)?.to_vec()))
     }
 
-    /// All of a record's facts; `None` if some are lost.
-    pub(super) fn facts_of(&self, record: &Record) -> Option<Vec<Fact>> {
-        let host = record.host_facts.map_or(Some(Vec::new()), |digest| self.facts(digest))?;
-        Some([host, record.project_facts.clone()].concat())
+    /// `None` if they are lost.
+    pub(super) fn host_facts_of(&self, record: &Record) -> Option<Vec<Fact>> {
+        record.host_facts.map_or(Some(Vec::new()), |digest| self.facts(digest))
     }
 
     /// Stores a list of facts about the host.
@@ -87,6 +87,11 @@ impl Pass<'_> {
         self.graph[id].untraced || self.engine.options.no_trace
     }
 
+    /// Whether it runs whatever any cache holds.
+    pub(super) fn is_forced(&self, id: NodeId) -> bool {
+        self.graph[id].always_runs || self.engine.options.force.contains(&id)
+    }
+
     /// Settles the node if it is a hit. Its dependencies must be settled.
     pub(super) fn decide(&self, id: NodeId) -> Result<Decision> {
         let engine = self.engine;
@@ -113,11 +118,12 @@ impl Pass<'_> {
             self.mention_branch(id, &pins);
         }
         let description = self.describe(id, self.scans(id)?, &pins);
-        if self.take_hit(id, &description)? {
+        let key = description.key();
+        if self.take_hit(id, key, &description)? || self.take_shared(id, key, Remote::on_trail)? {
             return Ok(Decision::Hit);
-        } else if self.shared_cache(id).is_some_and(|remote| !remote.knows(description.key())) {
-            return Ok(Decision::Ask(description.key()));
-        } else if self.take_shared(id, &description)? || self.take_superset(id)? {
+        } else if self.shared_cache(id).is_some_and(|remote| !remote.knows(key)) {
+            return Ok(Decision::Ask(key));
+        } else if self.take_shared(id, key, Remote::entry)? || self.take_superset(id)? {
             return Ok(Decision::Hit);
         }
         Ok(Decision::Run(self.reason(id, description)))
@@ -135,13 +141,12 @@ impl Pass<'_> {
     }
 
     /// Settles the node if a record for this description holds.
-    pub(super) fn take_hit(&self, id: NodeId, description: &Description) -> Result<bool> {
-        let (engine, node, key) = (self.engine, self.node(id), description.key());
-        let is_forced = node.always_runs || engine.options.force.contains(&id);
+    pub(super) fn take_hit(&self, id: NodeId, key: Digest, description: &Description) -> Result<bool> {
+        let (engine, node) = (self.engine, self.node(id));
         if let Some((_, record)) = engine.ran.lock().unwrap().get(&id).filter(|(ran_key, _)| *ran_key == key) {
             self.settle(id, key, record);
             return Ok(true);
-        } else if is_forced {
+        } else if self.is_forced(id) {
             return Ok(false);
         }
         let is_untraced = self.is_untraced(id);
@@ -185,7 +190,7 @@ impl Pass<'_> {
         if !engine.workspace.is_claimed() {
             return Ok(record);
         }
-        let earlier = record.host_facts.and_then(|digest| engine.facts(digest)).unwrap_or_default();
+        let earlier = engine.host_facts_of(&record).unwrap_or_default();
         let today: Vec<Fact> =
             earlier.into_iter().map(|Fact { probe, .. }| Fact { seen: engine.host.observe(&probe), probe }).collect();
         let record = Record { host_facts: engine.put_facts(&today)?, local_only: true, ..record };

@@ -31,16 +31,9 @@ pub struct Workers {
 }
 
 /// The node is to be queued again, for this machine.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("it must run on this machine")]
 pub(super) struct StaysLocal;
-
-impl std::fmt::Display for StaysLocal {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("it must run on this machine")
-    }
-}
-
-impl std::error::Error for StaysLocal {}
 
 impl Workers {
     /// What stands in for the host in the records of their results.
@@ -189,6 +182,7 @@ impl Pass<'_> {
         let of_folders = node.folders.iter().map(|folder| (folder, scans.folder(node, folder)));
         let mut entries = Vec::new();
         for (folder, scan) in of_folders.chain(scans.inputs.as_ref().map(|scan| (&project, scan))) {
+            anyhow::ensure!(!scan.needs_index, StaysLocal);
             let imported = self.engine.workspace.import(folder, scan, self.engine.store)?;
             // The key is made from the scan. A local run can cope with files that have changed since.
             anyhow::ensure!(imported.digest == scan.digest, StaysLocal);

@@ -9,7 +9,8 @@ use crate::workspace::{Scan, Workspace};
 use anyhow::{Context, Result};
 use std::sync::{Arc, LazyLock};
 
-static PLATFORM: LazyLock<String> = LazyLock::new(|| format!("{}-{}", std::env::consts::OS, std::env::consts::ARCH));
+pub(super) static PLATFORM: LazyLock<String> =
+    LazyLock::new(|| format!("{}-{}", std::env::consts::OS, std::env::consts::ARCH));
 static NO_FILES: LazyLock<Arc<Tree>> = LazyLock::new(Arc::default);
 
 /// A node's files of the user's, at one moment.

@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::decide::Decision;
-use super::kept::is_kept;
+use super::memo::is_kept;
 use super::pass::Pass;
 use crate::model::plan::Source;
 use crate::model::{Digest, Fact, Folder, Item, MissingInput, Misuse, NodeId, Seen, secrets};
@@ -24,7 +24,7 @@ pub struct Forecast {
 pub enum Prospect {
     Cached,
     Runs(String),
-    /// It depends on this node, whose result is not known yet.
+    /// It depends, perhaps through others, on this node, which must run first.
     Unknown(NodeId),
 }
 
@@ -67,7 +67,9 @@ fn file_line(digest: Digest, executable: bool) -> String {
 
 impl Engine<'_> {
     pub fn forecast(&self, pipeline: &Pipeline, targets: &[NodeId]) -> Result<Vec<Forecast>> {
-        Pass::new(self, pipeline).forecast(&pipeline.graph.needed_for(targets))
+        let pass = Pass::new(self, pipeline);
+        pass.pick_up_trail(targets);
+        pass.forecast(&pipeline.graph.needed_for(targets))
     }
 
     /// The forecast for one node, and its explanation if its dependencies are known.
@@ -117,7 +119,10 @@ impl Pass<'_> {
                     continue;
                 }
                 prospects[id.index()] = Some(match edges.iter().find(|edge| !self.has_outcome(edge.to)) {
-                    Some(edge) => Prospect::Unknown(edge.to),
+                    Some(edge) => match prospects[edge.to.index()] {
+                        Some(Prospect::Unknown(cause)) => Prospect::Unknown(cause),
+                        _ => Prospect::Unknown(edge.to),
+                    },
                     None => match self.decide(id) {
                         Ok(Decision::Hit) => Prospect::Cached,
                         Ok(Decision::Run(reason)) => {

@@ -12,6 +12,7 @@ use crate::model::plan::{Action, Plan, Settings};
 use crate::model::{
     Bytes, Description, Digest, Event, Fact, Failure, Misuse, Node, NodeId, Record, Status, Tie, Tree, secrets,
 };
+use crate::remote::Remote;
 use crate::store::Damaged;
 use crate::workspace::{Condition, HoldsSecret, Workspace};
 use anyhow::{Result, anyhow};
@@ -37,6 +38,8 @@ pub(super) struct Job<'a> {
     pub pins: Mutex<Pins>,
     /// The results that are in `out/` for it.
     pub visible: Vec<NodeId>,
+    /// Every result that its key covers, sorted.
+    covered: Vec<NodeId>,
     reason: &'a Reason,
 }
 
@@ -63,7 +66,10 @@ pub(super) struct Findings {
     pub incremental: bool,
     /// A file that holds the project's path where a search of the result cannot see it.
     pub tie: Option<Bytes>,
-    pub refusals: Vec<String>,
+    /// Likely causes, told only if it fails.
+    pub hints: Vec<String>,
+    /// Something that it left on the machine, outside its own folders.
+    pub litter: Option<Bytes>,
     /// Source folders that had changed again by the time that they were read.
     pub reread: Vec<(String, Digest)>,
 }
@@ -155,7 +161,14 @@ impl<'a> Job<'a> {
         let visible = if works_on_trees { Vec::new() } else { pass.visible_to(id) };
         visible.iter().try_for_each(|&dep| pass.ensure(dep))?;
         let (scans, pins) = (Scans::take(pass.engine.workspace, node)?, Mutex::new(pass.pins(id)?));
-        Ok(Job { pass, id, node, plan, settings, log, grant, scans, pins, visible, reason })
+        let mut covered = pass.covered_by(id);
+        covered.sort_unstable();
+        Ok(Job { pass, id, node, plan, settings, log, grant, scans, pins, visible, covered, reason })
+    }
+
+    /// The node of this name, if the key covers its result.
+    pub(super) fn find_covered(&self, name: &str) -> Option<NodeId> {
+        self.pass.find(name).filter(|other| self.covered.binary_search(other).is_ok())
     }
 
     /// Tells the user that the node runs, and why. `how` says what becomes of its work folder.
@@ -176,7 +189,7 @@ impl<'a> Job<'a> {
     }
 
     fn complete(&self, summary: &mut NodeSummary) -> Result<()> {
-        let (pass, covered) = (self.pass, self.pass.covered_by(self.id));
+        let pass = self.pass;
         let mut retries = self.settings.retries;
         let first_key =
             pass.scans(self.id).map(|scans| pass.describe(self.id, scans, &self.pins.lock().unwrap()).key())?;
@@ -185,17 +198,18 @@ impl<'a> Job<'a> {
             let outcome = attempt.resolve_pins().and_then(|()| {
                 // With fresh inputs or a new pin, it may be a hit after all.
                 let description = self.describe();
-                let is_pinned = self.pins.lock().unwrap().iter().all(|(_, pin)| pin.is_some());
+                let (key, is_pinned) =
+                    (description.key(), self.pins.lock().unwrap().iter().all(|(_, pin)| pin.is_some()));
                 if is_pinned
-                    && description.key() != first_key
-                    && (pass.take_hit(self.id, &description)? || pass.take_shared(self.id, &description)?)
+                    && key != first_key
+                    && (pass.take_hit(self.id, key, &description)? || pass.take_shared(self.id, key, Remote::entry)?)
                 {
                     summary.status = Status::Cached;
                     return Ok(());
                 }
-                let (result, tree) = pass.healing(&covered, || attempt.produce())?;
+                let (result, tree) = pass.healing(&self.covered, || attempt.produce())?;
                 summary.peak_memory = attempt.runner.peak_memory();
-                attempt.record(result, &tree, &covered, began.elapsed())
+                attempt.record(result, &tree, began.elapsed())
             });
             let Err(error) = outcome else { return Ok(()) };
             if error.is::<Interrupted>()
@@ -219,15 +233,12 @@ impl<'a> Job<'a> {
                 format!("{error:#}; trying again ({} of {})", self.settings.retries - retries, self.settings.retries)
             } else {
                 let memory = was_out_of_memory
-                    .then(|| "\nit was killed for lack of memory, even with one job at a time".to_owned());
-                let refusals = attempt
-                    .findings
-                    .into_inner()
-                    .unwrap()
-                    .refusals
+                    .then(|| "it was killed for lack of memory, even with one job at a time".to_owned());
+                let lines = [format!("{error:#}")]
                     .into_iter()
-                    .map(|refusal| format!("\nkiln refused {refusal}"));
-                return Err(anyhow!("{error:#}{}", memory.into_iter().chain(refusals).collect::<String>()));
+                    .chain(memory)
+                    .chain(attempt.findings.into_inner().unwrap().hints);
+                return Err(anyhow!("{}", lines.collect::<Vec<_>>().join("\n")));
             };
             self.log.say(&format!("kiln: {next}"))?;
             self.log.note(&next);
@@ -263,8 +274,8 @@ impl Attempt<'_> {
     }
 
     /// Makes the record from what was found, and settles the node.
-    fn record(&self, result: Digest, tree: &Tree, covered: &[NodeId], took: Duration) -> Result<()> {
-        let Job { pass, id, node, plan, .. } = self.job;
+    fn record(&self, result: Digest, tree: &Tree, took: Duration) -> Result<()> {
+        let Job { pass, id, node, plan, covered, .. } = self.job;
         let engine = pass.engine;
         let mut findings = std::mem::take(&mut *self.findings.lock().unwrap());
         let mut description = self.job.describe().with_plan_of(node);
@@ -279,7 +290,7 @@ impl Attempt<'_> {
         let (host_facts, project_facts): (Vec<Fact>, Vec<Fact>) =
             findings.facts.into_iter().partition(|fact| fact.probe.is_about_host());
 
-        let is_covered = |name: &String| covered.iter().any(|&other| pass.graph[other].name == *name);
+        let is_covered = |name: &String| self.job.find_covered(name).is_some();
         let mut carries: Vec<String> = match node.alias_of {
             Some(target) => vec![pass.graph[target].name.clone()],
             None => tree.results_pointed_into().into_iter().filter(is_covered).collect(),
@@ -299,6 +310,9 @@ impl Attempt<'_> {
             self.job
                 .log
                 .note(&format!("{file} holds the project's path, so this result is a hit only at this path{cure}"));
+        }
+        if let Some(path) = findings.litter.filter(|_| tree.entries().is_empty()) {
+            self.job.log.note(&format!("its result is empty, but it made {path}; only what is in $out is cached"));
         }
         let record = Record {
             result,

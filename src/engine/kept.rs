@@ -1,168 +1,17 @@
-//! Runs a node's steps in its work folder, and decides whether what the last run left there can be trusted.
-//!
-//! | what changed | the folder |
-//! |---|---|
-//! | files of the source or a dependency | is kept; only those files are written |
-//! | something that a remembered step read | is kept, and that step runs again |
-//! | the host, an undeclared file, or a path that was looked for in vain | is wiped: the inner build would not notice |
+//! Runs a node's steps in its work folder, and skips those that the folder's memo vouches for.
 
-use super::describe::Scans;
 use super::job::{Attempt, Job};
-use super::pass::Pass;
+use super::memo::{MEMO, Memo, Remembered, is_kept, is_watched};
 use super::steps::Site;
 use crate::disk;
 use crate::exec::trace::{Trace, Use};
-use crate::model::plan::{Action, Commands, Keep, Parallelism, Plan, Role, Settings, Step};
-use crate::model::{Bytes, Digest, Fact, Item, NodeId, Probe, Tree};
+use crate::model::plan::{Action, Parallelism, Role, Source, Step};
+use crate::model::{Digest, Entry, Tree};
 use crate::workspace::{Captured, Stamp, WorkFolder};
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
-
-/// The memo's name among the folder's books. It is absent while a run is under way, so a kill voids the folder.
-pub(super) const MEMO: &str = "memo";
-
-/// What the runs in a work folder have used, all together.
-#[derive(Default, Serialize, Deserialize)]
-pub(super) struct Memo {
-    configuration: Digest,
-    /// Why the folder cannot be trusted.
-    pub void: Option<String>,
-    is_untraced: bool,
-    /// Of the steps that run every time. An incremental run reads only part of what a clean one does.
-    facts: Vec<Fact>,
-    misses: Vec<Use>,
-    steps: BTreeMap<String, Remembered>,
-    inputs: Tree,
-    ended: i64,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Remembered {
-    step: Digest,
-    facts: Vec<Fact>,
-    uses: Vec<Use>,
-}
-
-/// What to do with a node's work folders.
-pub(super) struct Verdict {
-    /// The parked folder is the one to use, or the one to give up.
-    swaps: bool,
-    /// `None` for a clean run.
-    memo: Option<Memo>,
-    pub words: String,
-}
-
-pub(super) fn is_kept(plan: &Plan, settings: &Settings) -> bool {
-    let by_default = match &plan.action {
-        Action::Commands(commands) => commands.keep != Keep::OnRequest,
-        Action::Compile(_) => true,
-        _ => return false,
-    };
-    settings.incremental.unwrap_or(by_default)
-}
-
-impl Pass<'_> {
-    /// All that a folder's contents follow from, but for the files that go in.
-    fn configuration(&self, id: NodeId, plan: &Plan) -> Digest {
-        let action = match &plan.action {
-            Action::Commands(commands) => Action::Commands(Commands {
-                steps: commands.steps.iter().filter(|step| step.role != Role::Collect).cloned().collect(),
-                ..commands.clone()
-            }),
-            // Each of its steps is remembered with its own arguments.
-            _ => Action::Import,
-        };
-        let visible: Vec<_> =
-            self.visible_to(id).into_iter().map(|dep| (&self.graph[dep].name, self.node(dep).exports_digest)).collect();
-        let passed: Vec<_> = plan.pass_env.iter().map(std::env::var_os).collect();
-        let settings = (
-            action,
-            &plan.env,
-            &plan.container,
-            plan.source.is_some(),
-            visible,
-            passed,
-            self.engine.workspace.project(),
-        );
-        Digest::of(
-            crate::model::secrets::strip_credentials(
-                &serde_json::to_string(&settings).expect("plans have only text keys"),
-            )
-            .as_bytes(),
-        )
-    }
-
-    /// Changes nothing. The node's dependencies should be in `out/`.
-    pub(super) fn judge_folder(&self, id: NodeId, plan: &Plan, scans: &Scans, source: Option<&Tree>) -> Verdict {
-        let (workspace, name) = (self.engine.workspace, &self.graph[id].name);
-        let configuration = self.configuration(id, plan);
-        let clean = |swaps, why: &str| Verdict { swaps, memo: None, words: format!("clean ({why})") };
-        let (swaps, memo) = match workspace.work_folder(name).read::<Memo>(MEMO) {
-            Some(current) if current.configuration == configuration => (false, current),
-            current => match workspace.parked_folder(name).read::<Memo>(MEMO) {
-                Some(parked) if parked.configuration == configuration => (true, parked),
-                _ if current.is_some() => return clean(true, "its configuration is new"),
-                _ => return clean(false, "no work folder yet"),
-            },
-        };
-        match self.objection(id, &memo, scans, source) {
-            Some(why) => clean(swaps, &why),
-            None => Verdict { swaps, memo: Some(memo), words: "incremental".to_owned() },
-        }
-    }
-
-    fn objection(&self, id: NodeId, memo: &Memo, scans: &Scans, source: Option<&Tree>) -> Option<String> {
-        let engine = self.engine;
-        if engine.options.force.contains(&id) {
-            return Some("it is forced".to_owned());
-        } else if memo.void.is_some() {
-            return memo.void.clone();
-        }
-        // Without a trace, only a node that asks for it takes the risk, and never for a traced record.
-        let node = self.node(id);
-        let takes_the_risk = || {
-            node.settings().incremental == Some(true)
-                && (self.is_untraced(id) || node.always_runs || node.plan().container.is_some())
-        };
-        if memo.is_untraced && !takes_the_risk() {
-            return Some("its last run was not traced".to_owned());
-        }
-        let about_host = memo.steps.values().flat_map(|step| &step.facts).filter(|fact| fact.probe.is_about_host());
-        let mut facts: Vec<Fact> = memo.facts.iter().chain(about_host).cloned().collect();
-        facts.sort_unstable();
-        facts.dedup();
-        if let Some((fact, now)) = engine.host.broken(&facts).first() {
-            return Some(engine.host.describe(fact, *now));
-        }
-        let source_copy = format!("out/.kiln/work/{}/src", self.graph[id].name);
-        let in_source = |used: &Use| {
-            used.fact.probe.path().and_then(|path| Bytes::inside(source_copy.as_bytes(), path)).map(Bytes::from)
-        };
-        // The copy is not up to date yet, so the tree that is to go there is asked instead.
-        let is_there =
-            |path: &Bytes| source.is_some_and(|tree| tree.get(path).is_some() || tree.first_link_on(path).is_some());
-        let elsewhere: Vec<Use> = memo.misses.iter().filter(|used| in_source(used).is_none()).cloned().collect();
-        let appeared = memo.misses.iter().filter_map(in_source).find(is_there).map(Probe::Path);
-        if let Some(probe) =
-            appeared.or_else(|| Use::first_broken(&elsewhere, &engine.host).map(|(fact, _)| fact.probe.clone()))
-        {
-            return Some(format!("{probe} appeared where the build had looked for it in vain"));
-        }
-        // Unlike the source copy, the project's own files keep whatever times they were given.
-        let inputs = scans.input_files();
-        let looks_old = |path: &&Bytes| {
-            matches!(inputs.get(path), Some(Item::File(_)))
-                && engine.workspace.stat(path.as_path(), true).is_ok_and(|stat| stat.stamp.modified <= memo.ended)
-        };
-        let goes_by_times = !matches!(node.kind.as_str(), "cc" | "bazel");
-        let old = inputs.changes_from(&memo.inputs).map(|(path, _)| path).filter(|_| goes_by_times).find(looks_old);
-        old.map(|path| format!("{path} changed without getting a newer time"))
-    }
-}
 
 impl Attempt<'_> {
     pub(super) fn run_commands(&self) -> Result<Captured> {
@@ -181,7 +30,9 @@ impl Attempt<'_> {
         }
 
         let work = workspace.work_folder(&node.name);
-        let earlier = self.prepare_folder(&work, source.as_ref().map(|source| &source.tree))?;
+        let tree = source.as_ref().map(|source| &source.tree);
+        self.findings.lock().unwrap().hints.extend(tree.into_iter().flat_map(|tree| self.pitfalls(tree)));
+        let earlier = self.prepare_folder(&work, tree)?;
         let is_incremental = earlier.is_some();
         let memo = Mutex::new(earlier.unwrap_or_default());
         let copy = source
@@ -191,11 +42,8 @@ impl Attempt<'_> {
         if let Some(original) = plan.source.as_ref().and_then(|source| pass.original_of(source)) {
             self.job.log.point_at(&original, &work.source_path());
         }
-        let is_watched = is_kept(plan, settings)
-            && !matches!(&plan.action, Action::Commands(commands) if commands.keep == Keep::ByContent);
-        let site = self.site(&work.path, copy.as_ref().map(|copy| &*copy.path), is_watched)?;
-        let outcome =
-            self.fill(true, |out| self.run_all(&site, source.as_ref().map(|source| &source.tree), &memo, out));
+        let site = self.site(&work.path, copy.as_ref().map(|copy| &*copy.path), is_watched(plan, settings))?;
+        let outcome = self.fill(true, |out| self.run_all(&site, tree, &memo, out));
 
         let altered_source = copy.map(|copy| work.release_source(copy)).transpose()?.unwrap_or(false);
         if is_kept(plan, settings) && !outcome.as_ref().is_err_and(|error| error.is::<crate::workspace::HoldsSecret>())
@@ -203,14 +51,31 @@ impl Attempt<'_> {
             if outcome.is_err() {
                 self.check_undisturbed()?;
             }
-            self.leave_memo(&work, memo.into_inner().unwrap(), altered_source)?;
+            self.leave_memo(&work, memo.into_inner().unwrap(), tree, altered_source)?;
         }
         self.findings.lock().unwrap().incremental = is_incremental;
         outcome
     }
 
+    /// What often makes a build of other people's sources fail.
+    fn pitfalls(&self, source: &Tree) -> impl Iterator<Item = String> + use<> {
+        let Job { pass, node, plan, .. } = self.job;
+        let wraps_all = |first: &&Entry| {
+            source.entries().len() > 1 && source.below(&first.path).len() + 1 == source.entries().len()
+        };
+        let wrapper =
+            source.entries().first().filter(wraps_all).filter(|_| matches!(plan.source, Some(Source::Node(_))));
+        let has_space = node.kind == "run" && pass.engine.workspace.project().as_str().contains(' ');
+        let of_wrapper = wrapper.map(|folder| {
+            format!("its source holds only the folder {}; `strip: 1` drops that from a `download`", folder.path)
+        });
+        let of_space =
+            has_space.then(|| "the project's path has a space, which many makefiles cannot cope with".to_owned());
+        of_wrapper.into_iter().chain(of_space)
+    }
+
     /// Leaves the work folder ready for a run, and returns its memo if that run is incremental.
-    pub(super) fn prepare_folder(&self, work: &WorkFolder, source: Option<&Tree>) -> Result<Option<Memo>> {
+    fn prepare_folder(&self, work: &WorkFolder, source: Option<&Tree>) -> Result<Option<Memo>> {
         let Job { pass, id, plan, settings, scans, .. } = self.job;
         let verdict = is_kept(plan, settings).then(|| pass.judge_folder(*id, plan, scans, source));
         self.job.announce(verdict.as_ref().map(|verdict| verdict.words.as_str()));
@@ -228,7 +93,7 @@ impl Attempt<'_> {
     }
 
     /// Also joins this run's facts with the folder's earlier ones.
-    fn leave_memo(&self, work: &WorkFolder, mut memo: Memo, altered_source: bool) -> Result<()> {
+    fn leave_memo(&self, work: &WorkFolder, mut memo: Memo, source: Option<&Tree>, altered_source: bool) -> Result<()> {
         let Job { pass, id, plan, scans, .. } = self.job;
         let is_traced = self.traces();
         let mut findings = self.findings.lock().unwrap();
@@ -249,7 +114,7 @@ impl Attempt<'_> {
             (memo.facts, memo.steps) = Default::default();
         }
         (memo.configuration, memo.is_untraced, memo.ended) = (pass.configuration(*id, plan), !is_traced, Stamp::now());
-        memo.inputs = Tree::clone(scans.input_files());
+        (memo.inputs, memo.links) = (Tree::clone(scans.input_files()), pass.links(*id, source));
         work.write(MEMO, &memo)
     }
 

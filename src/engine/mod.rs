@@ -11,6 +11,7 @@ mod describe;
 mod explain;
 mod job;
 mod kept;
+mod memo;
 mod pass;
 mod present;
 mod produce;
@@ -183,10 +184,12 @@ impl<'a> Engine<'a> {
         // Each further pass follows the loss of a record, so only a cache that keeps losing things gets to the end.
         for _ in 0..order.len() + 3 {
             let pass = Pass::new(self, pipeline);
+            pass.pick_up_trail(targets);
             pass.scan_ahead(&order)?;
             let is_whole = pass.beside(|to_tend| {
                 schedule::run(&pass, &order, &mut history, to_tend).and_then(|()| pass.settle_out(targets, &order))
             });
+            pass.end_pushing(targets, &order);
             let is_complete = order.iter().all(|&id| pass.has_outcome(id));
             let finished = is_whole.and_then(|()| is_complete.then(|| finally(&pass)).transpose());
             restored += pass.restored();

@@ -8,14 +8,15 @@ use crate::expr::Reads;
 use crate::fetch::Fetcher;
 use crate::model::plan::{Action, Source};
 use crate::model::{
-    Bytes, Digest, Folder, Graph, Hasher, Item, Node, NodeId, Record, Role, Set, Status, Tree, secrets, without_bom,
+    Bytes, Digest, Folder, Graph, Hasher, Item, Map, Node, NodeId, Record, Role, Set, Status, Tree, secrets,
+    without_bom,
 };
 use crate::pipeline::{Pipeline, Replanned};
 use crate::store::Damaged;
 use crate::workspace::Layout;
 use anyhow::{Context, Result, bail};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 const LARGEST_READ: u64 = 64 << 10;
@@ -29,7 +30,7 @@ pub(super) struct Pass<'a> {
     by_name: OnceLock<Vec<NodeId>>,
     source_folders: OnceLock<Vec<Bytes>>,
     /// Lists of facts as text. Most nodes share theirs.
-    pub(super) fact_lines: Mutex<crate::model::Map<Digest, std::sync::Arc<std::collections::BTreeMap<String, String>>>>,
+    pub(super) fact_lines: Mutex<Map<Digest, Arc<std::collections::BTreeMap<String, String>>>>,
 }
 
 #[derive(Default)]
@@ -44,7 +45,7 @@ pub(super) struct Known {
     /// Held while its bytes come from a server.
     pub fetching: Mutex<()>,
     /// Set once the result is known to be in `out/`. The layout is filled in when a dependant asks.
-    pub present: Mutex<Option<Option<Box<Layout>>>>,
+    pub present: Mutex<Option<Option<Arc<Layout>>>>,
 }
 
 pub(super) struct Outcome {

@@ -8,19 +8,13 @@ use crate::parallel;
 use crate::store::Damaged;
 use crate::workspace::{Condition, Inspect, Layout, Workspace};
 use anyhow::{Context, Result};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 /// A result that this pass counted on is gone, and so is its record. The build must be planned again.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the cache has lost a result that is needed")]
 pub(super) struct Lost;
-
-impl std::fmt::Display for Lost {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the cache has lost a result that is needed")
-    }
-}
-
-impl std::error::Error for Lost {}
 
 impl Pass<'_> {
     /// What the workspace calls the state of `out/NAME` that this pass wants.
@@ -65,12 +59,12 @@ impl Pass<'_> {
     }
 
     /// For a result that [`Pass::ensure`] has seen to.
-    pub(super) fn layout(&self, id: NodeId) -> Layout {
+    pub(super) fn layout(&self, id: NodeId) -> Arc<Layout> {
         let mut present = self.nodes[id.index()].present.lock().unwrap();
-        let layout = present
+        present
             .get_or_insert_default()
-            .get_or_insert_with(|| Box::new(self.engine.workspace.layout(&self.graph[id].name)));
-        Layout::clone(layout)
+            .get_or_insert_with(|| self.engine.workspace.layout(&self.graph[id].name).into())
+            .clone()
     }
 
     /// Runs `action`, which reads the stored trees of `nodes`. If one is damaged it is stored again from `out/`

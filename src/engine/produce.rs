@@ -6,7 +6,7 @@ use super::steps::Site;
 use crate::assemble::Assembler;
 use crate::fetch::{Fetcher, Pin, Subject, finish_venv};
 use crate::model::plan::{Action, Git, Source, Step, Venv, Written, result_path};
-use crate::model::{Digest, Folder, Tree};
+use crate::model::{Digest, Folder, Map, Tree};
 use crate::workspace::{Captured, Inspect};
 use anyhow::Result;
 use std::collections::BTreeMap;
@@ -44,9 +44,9 @@ impl Attempt<'_> {
             Ok(site) => self.set_rpath(site, file, rpath),
             Err(error) => Err(anyhow::anyhow!("{error:#}")),
         };
-        let trees = std::sync::Mutex::new(Vec::<(Source, Arc<Tree>)>::new());
+        let trees = std::sync::Mutex::new(Map::<Source, Arc<Tree>>::default());
         let tree_of = |source: &Source| {
-            if let Some((_, tree)) = trees.lock().unwrap().iter().find(|(known, _)| known == source) {
+            if let Some(tree) = trees.lock().unwrap().get(source) {
                 return Ok(Some(tree.clone()));
             }
             let tree = self.tree_of(source)?.map(|stored| Arc::new(stored.tree));
@@ -121,11 +121,10 @@ impl Attempt<'_> {
 
     /// `None` for a node that the key does not cover.
     fn tree_of(&self, source: &Source) -> Result<Option<Captured>> {
-        let Job { pass, id, node, scans, .. } = self.job;
+        let Job { pass, node, scans, .. } = self.job;
         let engine = pass.engine;
         if let Source::Node(name) = source {
-            let other = pass.find(name).filter(|other| pass.covered_by(*id).contains(other));
-            let Some(other) = other else { return Ok(None) };
+            let Some(other) = self.job.find_covered(name) else { return Ok(None) };
             let digest = pass.fetch(other).map(|()| pass.outcome(other).result)?;
             return Ok(Some(Captured { digest, tree: engine.store.hold_tree(digest)? }));
         }
@@ -198,19 +197,9 @@ impl Attempt<'_> {
             &Step { label: "making the venv".to_owned(), program: venv.python.clone(), args, ..Step::default() },
         )
         .0?;
-        finish_venv(
-            out,
-            venv.base
-                .as_ref()
-                .map(|base| {
-                    out.with_file_name(
-                        &self.job.pass.graph
-                            [self.job.pass.unaliased(self.job.pass.find(base).expect("a base is a node"))]
-                        .name,
-                    )
-                })
-                .as_deref(),
-        )?;
+        let pass = self.job.pass;
+        let base = venv.base.as_ref().map(|base| pass.unaliased(pass.find(base).expect("a base is a node")));
+        finish_venv(out, base.map(|base| out.with_file_name(&pass.graph[base].name)).as_deref())?;
         if venv.packages.is_empty() {
             return Ok(());
         }

@@ -33,7 +33,10 @@ impl Engine<'_> {
         } else if record.untraced && !is_untraced {
             return said("its cached result was made without tracing".to_owned());
         }
-        let Some(facts) = self.facts_of(record) else { return said("the cache has lost its record".to_owned()) };
+        let Some(mut facts) = self.host_facts_of(record) else {
+            return said("the cache has lost its record".to_owned());
+        };
+        facts.extend_from_slice(&record.project_facts);
         let broken = self.host.broken(&facts);
         Miss {
             is_host_only: broken.iter().all(|(fact, _)| fact.probe.is_about_host()),

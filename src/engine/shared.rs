@@ -1,8 +1,9 @@
 //! Takes hits and bytes from a shared cache, and sends results to it.
 
+use super::describe::PLATFORM;
 use super::pass::Pass;
 use crate::exec::cancel;
-use crate::model::{Description, Digest, NodeId, Record, Role};
+use crate::model::{Digest, Hasher, NodeId, Record, Role};
 use crate::remote::{Entry, Manifest, Remote, Unavailable};
 use crate::store::Damaged;
 use anyhow::{Context, Result};
@@ -28,8 +29,7 @@ pub(super) fn as_loss(error: anyhow::Error) -> anyhow::Error {
 impl Pass<'_> {
     /// The shared cache, if this node may come from it.
     pub(super) fn shared_cache(&self, id: NodeId) -> Option<&Remote> {
-        let options = &self.engine.options;
-        options.remotes.cache.as_deref().filter(|_| !self.node(id).always_runs && !options.force.contains(&id))
+        self.engine.options.remotes.cache.as_deref().filter(|_| !self.is_forced(id))
     }
 
     /// Sends `id` to `answer` once the shared cache has been asked about its key.
@@ -37,14 +37,19 @@ impl Pass<'_> {
         self.shared_cache(id).expect("only then is there something to ask").ask(key, move || _ = answer.send(id));
     }
 
-    /// Settles the node if the shared cache has a record that holds. No bytes are fetched.
-    pub(super) fn take_shared(&self, id: NodeId, description: &Description) -> Result<bool> {
+    /// Settles the node if the entry that `look_up` gives has a record that holds. No bytes are fetched.
+    pub(super) fn take_shared(
+        &self,
+        id: NodeId,
+        key: Digest,
+        look_up: fn(&Remote, Digest) -> Arc<Entry>,
+    ) -> Result<bool> {
         let Some(remote) = self.shared_cache(id).filter(|remote| !remote.is_down()) else { return Ok(false) };
-        let (engine, key) = (self.engine, description.key());
+        let engine = self.engine;
         let is_usable = |record: &&Record| {
             !engine.lost.lock().unwrap().contains(&record.result) && engine.holds(record, self.is_untraced(id))
         };
-        let entry = remote.entry(key);
+        let entry = look_up(remote, key);
         let Some(record) = entry.offers.iter().map(|offer| &offer.record).find(is_usable) else { return Ok(false) };
         self.nodes[id.index()].is_from_server.store(true, Ordering::Relaxed);
         self.adopt(id, key, record.clone()).map(|()| true)
@@ -65,11 +70,8 @@ impl Pass<'_> {
         let of_workers =
             workers.as_ref().and_then(|workers| Some((&*workers.server, workers.noted(outcome.result, engine.store)?)));
         of_workers.filter(|(server, _)| !server.is_down()).or_else(|| {
-            let entry = cache.as_ref()?.entry(outcome.key);
-            Some((
-                cache.as_deref()?,
-                entry.offers.iter().find(|offer| offer.record.result == outcome.result)?.manifest.clone(),
-            ))
+            let cache = cache.as_deref()?;
+            Some((cache, cache.offer(outcome.key, outcome.result)?.manifest))
         })
     }
 
@@ -122,13 +124,41 @@ impl Pass<'_> {
         })
     }
 
+    /// The name of the trail that builds of these targets leave in the shared cache.
+    fn trail(&self, targets: &[NodeId]) -> Digest {
+        let mut hasher = Hasher::default();
+        hasher.field("the trail to").field(&*PLATFORM);
+        targets.iter().for_each(|&id| _ = hasher.field(&self.graph[id].name));
+        hasher.finish()
+    }
+
+    /// Only a new checkout, which will ask about every node, has a use for all their entries.
+    pub(super) fn pick_up_trail(&self, targets: &[NodeId]) {
+        let remote = self.engine.options.remotes.cache.as_ref().filter(|_| self.engine.last.is_empty());
+        remote.inspect(|remote| remote.follow(self.trail(targets)));
+    }
+
+    /// Call it once every result is pushed. Leaves a trail, and names what could not go up.
+    pub(super) fn end_pushing(&self, targets: &[NodeId], order: &[NodeId]) {
+        let Remotes { cache: Some(remote), push: true, .. } = &self.engine.options.remotes else { return };
+        let settled =
+            order.iter().filter(|&&id| self.has_outcome(id)).map(|&id| (&self.graph[id].name, self.outcome(id)));
+        remote.leave_trail(self.trail(targets), settled.clone().map(|(_, outcome)| (outcome.key, outcome.result)));
+        let is_held = |name: &&String| self.engine.last(name).is_some_and(|last| last.record.local_only);
+        let held: Vec<&str> = settled.map(|(name, _)| name).filter(is_held).map(String::as_str).collect();
+        if !held.is_empty() {
+            let cure = format!("kiln build --force --push {}", held.join(" "));
+            self.engine.listener.note(None, &format!("only results of clean runs are pushed; `{cure}` sends the rest"));
+        }
+    }
+
     /// Puts a hit from the server in the local cache, which keeps its bytes by it and explains later misses with it.
     fn keep_record(&self, id: NodeId) -> Result<()> {
         let (engine, description) = (self.engine, self.describe(id, self.scans(id)?, &self.pins(id)?));
         let last =
             engine.last(&self.graph[id].name).filter(|last| last.key == description.key() && last.uncached.is_none());
         let Some(super::Last { key, record, .. }) = last else { return Ok(()) };
-        record.host_facts.and_then(|digest| engine.facts(digest)).map(|facts| engine.put_facts(&facts)).transpose()?;
+        engine.put_facts(&engine.host_facts_of(&record).unwrap_or_default())?;
         engine.store.add_record(key, &description.with_plan_of(self.node(id)), &record)
     }
 
@@ -147,7 +177,7 @@ impl Pass<'_> {
         } else {
             self.place_on(remote, id)?
         };
-        let facts = record.host_facts.map_or(Some(Vec::new()), |digest| engine.facts(digest)).ok_or(Damaged)?;
+        let facts = engine.host_facts_of(&record).ok_or(Damaged)?;
         remote.publish(key, &record, &facts, sent)
     }
 

@@ -1,7 +1,7 @@
 //! Sets a node's work folder and environment up for a person.
 
 use super::job::{Job, Reason};
-use super::kept::{MEMO, Memo};
+use super::memo::{MEMO, Memo};
 use super::pass::Pass;
 use super::{Engine, Summary};
 use crate::exec::{Environment, Log, Request};

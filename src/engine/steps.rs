@@ -284,7 +284,8 @@ impl Attempt<'_> {
         }
         let mut findings = self.findings.lock().unwrap();
         findings.facts.extend(trace.facts.iter().cloned());
-        findings.refusals.append(&mut trace.refusals);
+        findings.hints.extend(trace.refusals.drain(..).map(|refusal| format!("kiln refused {refusal}")));
+        findings.litter = findings.litter.take().or(trace.litter.take());
         findings.uncacheable = findings.uncacheable.take().or(trace.uncacheable.take());
         (outcome, trace)
     }

@@ -13,7 +13,7 @@ const MOST_SWITCHES: usize = 8;
 impl Pass<'_> {
     pub(super) fn take_superset(&self, id: NodeId) -> Result<bool> {
         let (engine, node) = (self.engine, self.node(id));
-        if node.accept_more.is_empty() || node.always_runs || engine.options.force.contains(&id) {
+        if node.accept_more.is_empty() || self.is_forced(id) {
             return Ok(false);
         }
         let is_off =

@@ -1,6 +1,7 @@
 //! Docker or Podman, whichever works.
 
 use super::{Command, Environment, Mode, Runner, missing_tool};
+use crate::linux;
 use crate::model::secrets;
 use anyhow::{Result, anyhow, bail};
 use std::ffi::OsString;
@@ -50,7 +51,7 @@ impl ContainerEngine {
         let mut complaints = Vec::new();
         for name in chosen.as_deref().map_or(vec!["docker", "podman"], |name| vec![name]) {
             let Ok(base) = Command::new(name, Environment::inherited(), Path::new("/")) else { continue };
-            let Ok(answer) = std::process::Command::new(&base.program).arg("info").output() else { continue };
+            let Ok(answer) = linux::ask(std::process::Command::new(&base.program).arg("info")) else { continue };
             let [info, errors] = [&answer.stdout, &answer.stderr].map(|text| String::from_utf8_lossy(text));
             if answer.status.success() {
                 let is_rootless = info.lines().any(|line| matches!(line.trim(), "rootless" | "rootless: true"));
@@ -196,15 +197,8 @@ impl ContainerEngine {
         let outcome = runner.run(&run.args([contained.image, "-c", LAUNCHER, "sh", contained.script]), Mode::Free);
         if outcome.is_err() {
             // Ending the client does not end the container. This must run even though the build is stopping.
-            let quiet = std::process::Stdio::null;
             let mut remove = std::process::Command::new(&self.base.program);
-            let _ = remove
-                .args(["rm", "--force"])
-                .args(self.is_podman.then_some("--time=0"))
-                .arg(name)
-                .stdout(quiet())
-                .stderr(quiet())
-                .status();
+            let _ = linux::ask(remove.args(["rm", "--force"]).args(self.is_podman.then_some("--time=0")).arg(name));
         }
         outcome
     }

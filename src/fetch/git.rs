@@ -18,11 +18,6 @@ struct Submodule {
 }
 
 impl Fetcher<'_> {
-    /// git with no configuration of the user's, which finds no repository above `folder`.
-    pub fn plain_git(folder: &Path) -> Result<Command> {
-        plain_git(folder)
-    }
-
     pub fn resolve_git(&self, git: &Git) -> Result<Pin> {
         if lock::is_commit(git) {
             Ok(Pin::Fixed(git.reference.to_ascii_lowercase()))

@@ -50,8 +50,8 @@ pub(super) struct Mirror<'a> {
     _locks: [std::fs::File; 2],
 }
 
-/// git with no configuration but the repository's, for all that decides content.
-pub(super) fn plain_git(folder: &Path) -> Result<Command> {
+/// git with no configuration but the repository's, for all that decides content. It finds none above `folder`.
+pub fn plain_git(folder: &Path) -> Result<Command> {
     let mut environment = Environment::clean();
     environment.set("PATH", std::env::var_os("PATH").unwrap_or_default());
     let git = Command::new("git", environment, folder)?

@@ -31,14 +31,9 @@ pub(super) fn is_transient(error: &anyhow::Error) -> bool {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the connection broke")]
 struct Broken;
-
-impl std::fmt::Display for Broken {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the connection broke")
-    }
-}
 
 /// Calls `take` with each chunk and the whole length, and with an empty chunk whenever the server is quiet.
 pub(super) fn get(url: &str, mut take: impl FnMut(&[u8], Option<u64>) -> Result<()>) -> Result<()> {

@@ -164,7 +164,7 @@ impl<'a> Lock<'a> {
         })?;
         if pin.is_none() && self.is_frozen {
             bail!(Misuse(format!(
-                "kiln.lock has no pin for `{}`, and --locked forbids adding one; run `kiln fetch` and commit kiln.lock",
+                "kiln.lock has no pin for `{}`, and --locked forbids adding one; fetch or build once without it, and commit kiln.lock",
                 subject.name()
             )));
         }

@@ -11,6 +11,7 @@ pub mod image;
 mod lock;
 mod pip;
 
+pub use git_mirror::plain_git;
 pub use http::netrc_login;
 pub use lock::{Lock, Pin, Subject};
 pub use pip::finish_venv;

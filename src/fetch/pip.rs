@@ -74,7 +74,9 @@ impl Fetcher<'_> {
         }
         self.runner.run(&install, Mode::Free).map_err(|error| {
             match (error.is::<CommandFailed>(), self.offline, pinned) {
-                (true, true, _) => anyhow!("{error}; with --offline, pip may not ask an index"),
+                (true, true, _) => {
+                    anyhow!("{error}; with --offline pip may not ask an index, so run `kiln fetch` once without it")
+                }
                 (true, _, Some(_)) => anyhow!("{error}; if the versions in kiln.lock no longer fit, run `kiln update`"),
                 _ => error,
             }

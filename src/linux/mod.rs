@@ -13,7 +13,7 @@ mod supervise;
 mod tracer;
 
 pub use machine::{available_memory, cpu_features, out_of_memory_kills};
-pub use spawn::{JOB_SERVER_FD, Launch};
+pub use spawn::{JOB_SERVER_FD, Launch, ask};
 pub use supervise::{SUPERVISOR, run_untraced, supervise};
 pub use tracer::{Family, run_traced, why_not_traceable};
 

@@ -25,6 +25,16 @@ const STACK_SIZE: usize = 64 << 10;
 /// some child still holds it open ("Text file busy").
 static CLONING: Mutex<()> = Mutex::new(());
 
+/// Runs a short query of kiln's own, with no input, log or trace.
+pub fn ask(command: &mut std::process::Command) -> io::Result<std::process::Output> {
+    use std::process::Stdio;
+    let child = {
+        let _cloning = CLONING.lock().unwrap();
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?
+    };
+    child.wait_with_output()
+}
+
 pub struct Launch<'a> {
     pub program: &'a Path,
     pub arguments: &'a [OsString],

@@ -78,21 +78,26 @@ impl Description<'_> {
         lines
     }
 
-    fn action(&self) -> Option<std::mem::Discriminant<Action>> {
-        serde_json::from_str::<Plan>(&self.plan).ok().map(|plan| std::mem::discriminant(&plan.action))
+    /// If it is another kind of work, nothing else in the two is worth comparing.
+    fn change_of_kind(&self, old: &Description) -> Option<String> {
+        let [before, after] = [old, self].map(|it| serde_json::from_str::<Plan>(&it.plan).unwrap_or_default().action);
+        Some(match (&before, &old.folders[..], &after, &self.folders[..]) {
+            _ if std::mem::discriminant(&before) == std::mem::discriminant(&after) => return None,
+            (.., Action::Import, [(folder, _)]) => format!("it is taken from the folder {folder} now"),
+            (Action::Import, [(folder, _)], ..) => format!("it is no longer taken from the folder {folder}"),
+            _ => "it does another kind of work now".to_owned(),
+        })
     }
 
     pub fn differences_from(&self, old: &Description) -> Vec<Difference> {
+        if let Some(change) = self.change_of_kind(old) {
+            return vec![Difference::Said(change)];
+        }
         let mut said = Vec::new();
         if self.platform != old.platform {
             said.push(format!("the platform changed from {} to {}", old.platform, self.platform));
         }
-        let (mut before, mut after) = (old.plan_lines(), self.plan_lines());
-        if old.action() != self.action() {
-            // Line by line, two kinds of work have nothing in common.
-            said.push("it does another kind of work now".to_owned());
-            (before, after) = Default::default();
-        }
+        let (before, after) = (old.plan_lines(), self.plan_lines());
         for (label, value) in &after {
             match before.get(label) {
                 None => said.push(format!(

@@ -24,32 +24,18 @@ pub type Map<K, V> = foldhash::HashMap<K, V>;
 pub type Set<T> = foldhash::HashSet<T>;
 
 /// A wrong pipeline or call, as opposed to a build that failed. The program exits with 2.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Misuse(pub String);
 
-impl std::fmt::Display for Misuse {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Misuse {}
-
 /// A file or folder that a node names and that is not there. `written` finds the place in the pipeline.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct MissingInput {
     pub node: String,
     pub written: String,
     pub message: String,
 }
-
-impl std::fmt::Display for MissingInput {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for MissingInput {}
 
 /// "did you mean `x`?" for the closest candidate, else a short list of what there is.
 pub fn suggest<'a>(wrong: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
@@ -62,8 +48,13 @@ pub fn suggest<'a>(wrong: &str, candidates: impl IntoIterator<Item = &'a str>) -
         .map(|name| (strsim::damerau_levenshtein(&wrong, &name.to_lowercase()), name))
         .min()
         .filter(|(distance, _)| *distance <= (wrong.len() + 1) / 3);
-    match closest {
-        Some((_, name)) => format!("did you mean `{name}`?"),
+    // `depends` for `deps`, and `out/wheel` for `wheel`.
+    let is_akin = |name: &&&str| {
+        (candidates.len() <= 40 && wrong.get(..3).is_some_and(|start| name.starts_with(start))) || [(&*wrong, **name), (**name, &*wrong)].iter().any(|(path, last)| path.rsplit('/').next() == Some(last))
+    };
+    match closest.map(|(_, name)| name).or_else(|| candidates.iter().find(is_akin)) {
+        _ if wrong.contains(", ") => format!("write a list in brackets: [{wrong}]"),
+        Some(name) => format!("did you mean `{name}`?"),
         None if candidates.is_empty() => "there are none".to_owned(),
         None if candidates.len() > 40 => format!("none of the {} names is close", candidates.len()),
         None => format!("expected one of: {}", candidates.join(", ")),

@@ -63,6 +63,14 @@ pub struct Pointers {
     pub ties: bool,
 }
 
+impl File {
+    /// The other results that its `$ORIGIN` entries lead into, when it lies at `path`.
+    pub fn results_on_run_path(&self, path: &[u8]) -> impl Iterator<Item = String> {
+        let entries = self.pointers.iter().flat_map(|pointers| &pointers.origin_paths);
+        entries.filter_map(|entry| result_reached(Bytes::split(path).0, entry.trim_start_matches('/').as_bytes()))
+    }
+}
+
 impl Item {
     pub fn same_as(&self, other: &Item) -> bool {
         match (self, other) {
@@ -187,10 +195,8 @@ impl Tree {
             let (folder, _) = Bytes::split(path);
             match item {
                 Item::Link(target) => names.extend(result_reached(folder, target)),
-                Item::File(File { pointers: Some(pointers), .. }) => {
-                    names.extend(pointers.results.iter().cloned());
-                    let relative = pointers.origin_paths.iter().map(|path| path.trim_start_matches('/'));
-                    names.extend(relative.filter_map(|path| result_reached(folder, path.as_bytes())));
+                Item::File(file @ File { pointers: Some(pointers), .. }) => {
+                    names.extend(pointers.results.iter().cloned().chain(file.results_on_run_path(path)))
                 }
                 _ => {}
             }

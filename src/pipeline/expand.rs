@@ -81,7 +81,7 @@ impl Expanded {
                 self.params.push(param);
             }
         }
-        (0..self.roots.len()).try_for_each(|scope| self.run_checks(scope))?;
+        (0..self.roots.len()).filter(|_| !request.is_unchecked).try_for_each(|scope| self.run_checks(scope))?;
         self.instantiate()?;
         for (name, folder) in
             request.edits.iter().filter(|(name, _)| self.ids.contains_key(name)).chain(&request.overrides)

@@ -34,6 +34,8 @@ pub struct Request {
     pub overrides: Vec<(String, Utf8PathBuf)>,
     /// The same from `kiln edit`. One whose node is gone is ignored.
     pub edits: Vec<(String, Utf8PathBuf)>,
+    /// Leave out the pipeline's `checks`.
+    pub is_unchecked: bool,
 }
 
 pub struct Pipeline {
@@ -80,9 +82,7 @@ impl Request {
         Ok(Request {
             project,
             file_name: path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
-            defines: Vec::new(),
-            overrides: Vec::new(),
-            edits: Vec::new(),
+            ..Request::default()
         })
     }
 }
@@ -143,6 +143,9 @@ impl Pipeline {
                     bail!(Misuse(format!("the node `{name}` is off with these params")))
                 }
                 Some(members) => selected.extend(members),
+                None if name.contains('=') => {
+                    bail!(Misuse(format!("there is no node `{name}`; set a param with -D {name}")))
+                }
                 None => {
                     let known = graph
                         .nodes

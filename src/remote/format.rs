@@ -8,6 +8,7 @@ use crate::model::{self, Digest, Record};
 use serde::{Deserialize, Serialize};
 
 /// The first part of every path in an object store, and part of every name on a REAPI server.
+#[cfg(feature = "remote")]
 pub(super) const VERSION: &str = "v1";
 
 /// The size of a chunk, and about that of a pack, before compression.
@@ -52,6 +53,12 @@ pub(super) enum Content {
         offset: u32,
     },
     Chunks(Vec<BlobId>),
+}
+
+impl Entry {
+    pub(super) fn offer_of(&self, result: Digest) -> Option<Offer> {
+        self.offers.iter().find(|offer| offer.record.result == result).cloned()
+    }
 }
 
 impl Content {

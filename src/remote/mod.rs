@@ -16,6 +16,7 @@ mod push;
 #[cfg(feature = "remote")]
 mod reapi;
 mod run;
+mod trail;
 mod transport;
 
 pub use format::{Entry, Manifest, Offer};
@@ -57,21 +58,15 @@ struct Link {
     entries: Mutex<Map<Digest, Arc<Entry>>>,
     facts: Mutex<Map<Digest, Arc<FetchedFacts>>>,
     sent_facts: Mutex<Set<BlobId>>,
+    trail: trail::Trail,
 }
 
 type FetchedFacts = OnceCell<Option<Arc<Vec<Fact>>>>;
 
 /// The server cannot be used any more in this build, and the user has been told.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the remote server is unavailable")]
 pub struct Unavailable;
-
-impl std::fmt::Display for Unavailable {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the remote server is unavailable")
-    }
-}
-
-impl std::error::Error for Unavailable {}
 
 impl Remote {
     /// Checks the URL and the credentials' form. The server is first asked when something is wanted of it.
@@ -96,6 +91,7 @@ impl Remote {
             entries: Mutex::default(),
             facts: Mutex::default(),
             sent_facts: Mutex::default(),
+            trail: trail::Trail::default(),
         };
         Ok(Remote { link: Arc::new(link), runtime: Some(runtime) })
     }
@@ -127,7 +123,7 @@ impl Remote {
     pub fn ask(&self, key: Digest, then: impl FnOnce() + Send + 'static) {
         let link = self.link.clone();
         self.runtime().spawn(async move {
-            link.look_up(key).await;
+            tokio::join!(link.look_up(key), link.fetch_trail());
             then();
         });
     }
@@ -217,17 +213,19 @@ impl Link {
     async fn look_up(&self, key: Digest) -> Arc<Entry> {
         let entry =
             self.read_entry::<Entry>(key).await.ok().flatten().filter(|entry| entry.key == key).unwrap_or_default();
-        for (digest, id) in entry.offers.iter().filter_map(|offer| offer.record.host_facts.zip(offer.facts)) {
-            let cell = self.facts.lock().unwrap().entry(digest).or_default().clone();
-            let fetch = || async {
-                self.blob(id)
-                    .await
-                    .ok()
-                    .filter(|bytes| Digest::of(bytes) == digest)
-                    .and_then(|bytes| disk::unseal(&bytes))
-            };
-            cell.get_or_init(fetch).await;
-        }
+        self.fetch_facts(&entry.offers).await;
         self.entries.lock().unwrap().entry(key).or_insert_with(|| entry.into()).clone()
+    }
+
+    /// Each list is fetched once, however many records name it.
+    async fn fetch_facts(&self, offers: impl IntoIterator<Item = &Offer>) {
+        let named: Map<Digest, BlobId> =
+            offers.into_iter().filter_map(|offer| offer.record.host_facts.zip(offer.facts)).collect();
+        let fetch = async |(digest, id)| {
+            let cell = self.facts.lock().unwrap().entry(digest).or_default().clone();
+            let read = async || disk::unseal(&self.blob(id).await.ok().filter(|bytes| Digest::of(bytes) == digest)?);
+            cell.get_or_init(read).await;
+        };
+        futures_util::future::join_all(named.into_iter().map(fetch)).await;
     }
 }

@@ -204,7 +204,7 @@ impl Remote {
         Ok((manifest, blobs))
     }
 
-    fn write_entry(&self, name: Digest, value: &impl serde::Serialize, blobs: Vec<BlobId>) -> Result<()> {
+    pub(super) fn write_entry(&self, name: Digest, value: &impl serde::Serialize, blobs: Vec<BlobId>) -> Result<()> {
         let (link, bytes) = (&self.link, format::compress(&disk::seal(value)));
         self.runtime().block_on(link.request(bytes.len() as u64, link.transport.put_entry(name, bytes, blobs)))
     }
@@ -246,6 +246,10 @@ impl Remote {
         offers.retain(|offer| !offer.record.has_conditions_of(record));
         offers.insert(0, Offer { record: record.clone(), facts: facts_id, manifest });
         offers.truncate(MOST_OFFERS);
-        self.write_entry(key, &Entry { key, offers }, blobs)
+        let entry = Entry { key, offers };
+        self.write_entry(key, &entry, blobs)?;
+        self.link.entries.lock().unwrap().insert(key, entry.into());
+        self.link.trail.outdate();
+        Ok(())
     }
 }

@@ -59,16 +59,9 @@ pub struct Executed {
 }
 
 /// The server has refused our credentials, or wants some.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("refused the credentials, or wants some (they come from {0})")]
 pub(super) struct Denied(pub &'static str);
-
-impl std::fmt::Display for Denied {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "refused the credentials, or wants some (they come from {})", self.0)
-    }
-}
-
-impl std::error::Error for Denied {}
 
 pub(super) type Pending<'a, T> = BoxFuture<'a, Result<T>>;
 

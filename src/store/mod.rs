@@ -52,16 +52,9 @@ struct Lease {
 }
 
 /// Something that the cache should hold is missing or damaged.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the cache no longer holds it whole")]
 pub struct Damaged;
-
-impl std::fmt::Display for Damaged {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the cache no longer holds it whole")
-    }
-}
-
-impl std::error::Error for Damaged {}
 
 impl Store {
     pub fn open(folder: &Path) -> Result<Store> {

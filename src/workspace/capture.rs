@@ -30,16 +30,9 @@ pub struct Captured {
 }
 
 /// A result that holds a secret. It is deleted, not kept for a look.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("its output `{0}` holds a secret, so the result was refused and deleted")]
 pub struct HoldsSecret(pub Bytes);
-
-impl std::fmt::Display for HoldsSecret {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "its output `{}` holds a secret, so the result was refused and deleted", self.0)
-    }
-}
-
-impl std::error::Error for HoldsSecret {}
 
 /// How file times are set right after a command wrote them.
 #[derive(Clone, Copy)]
@@ -129,7 +122,7 @@ impl Workspace {
                 if let Some(Times { before, started }) = times {
                     let earlier = before.position(name).map(|at| &before.entries[at]);
                     let same = earlier.filter(|placed| {
-                        (placed.content, placed.relocated) == (Some(file.digest), relocated)
+                        (placed.kind, placed.content, placed.relocated) == (stat.kind, Some(file.digest), relocated)
                             && placed.stamp != Stamp::default()
                     });
                     let is_present = (started..=Stamp::now() + 1_000_000_000).contains(&stat.stamp.modified);

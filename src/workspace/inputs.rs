@@ -4,13 +4,15 @@ use super::{Kind, Stamp, Stat, Workspace};
 use crate::model::{Bytes, Digest, Entry, File, Folder, Hasher, Item, MissingInput, Pattern, Place, Selection, Tree};
 use crate::parallel;
 use anyhow::{Context, Result, bail};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// The user's files at one moment. Their content is not stored.
 #[derive(Default)]
 pub struct Scan {
     pub tree: std::sync::Arc<Tree>,
     pub digest: Digest,
+    /// It has a file that only git's index keeps from being ignored.
+    pub needs_index: bool,
     stamps: Vec<(Bytes, Stamp)>,
 }
 
@@ -33,7 +35,7 @@ impl Scan {
             entry
         });
         let tree = Tree::new(entries.collect());
-        Scan { digest: tree.digest(), tree: tree.into(), stamps }
+        Scan { digest: tree.digest(), tree: tree.into(), needs_index: false, stamps }
     }
 }
 
@@ -99,7 +101,20 @@ impl Workspace {
         for entry in walk.build().skip(1) {
             paths.push(entry?.into_path());
         }
-        paths.sort_unstable_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
+        let by_text = |a: &PathBuf, b: &PathBuf| a.as_os_str().cmp(b.as_os_str());
+        paths.sort_unstable_by(by_text);
+        let mut tracked = Vec::new();
+        if folder.gitignore && paths.iter().any(|path| path.ends_with(".gitignore")) {
+            tracked = tracked_by_git(&root);
+            tracked.retain(|path| {
+                paths.binary_search_by(|walked| by_text(walked, path)).is_err()
+                    && !path.ancestors().take_while(|above| *above != root).any(|above| self.is_never_input(above))
+                    && path.parent().is_some_and(|above| above.canonicalize().is_ok_and(|real| real == above))
+                    && path.symlink_metadata().is_ok()
+            });
+        }
+        let needs_index = !tracked.is_empty();
+        paths.append(&mut tracked);
         let within = |path: &Path| {
             Bytes::from(
                 Bytes::inside(root.as_os_str().as_encoded_bytes(), path.as_os_str().as_encoded_bytes())
@@ -108,11 +123,11 @@ impl Workspace {
         };
         let found: Result<_> =
             parallel::map(&paths, parallel::MANY, |path| self.describe(&within(path), path, None, false));
-        Ok(Scan::new(found?))
+        Ok(Scan { needs_index, ..Scan::new(found?) })
     }
 
     /// The real path of a source folder.
-    pub fn folder_path(&self, folder: &Folder) -> Result<std::path::PathBuf> {
+    pub fn folder_path(&self, folder: &Folder) -> Result<PathBuf> {
         let path = match (folder.path.strip_prefix("~/"), std::env::home_dir()) {
             (Some(rest), Some(home)) => home.join(rest),
             _ => self.project.as_std_path().join(&folder.path),
@@ -175,6 +190,23 @@ impl Workspace {
         };
         Ok(Some((Entry { path: name.clone(), item }, stamp)))
     }
+}
+
+/// git ignores no file that it tracks, and many projects track some that their `.gitignore` matches.
+fn tracked_by_git(folder: &Path) -> Vec<PathBuf> {
+    if !folder.ancestors().any(|above| above.join(".git").exists()) {
+        return Vec::new();
+    }
+    let mut git = std::process::Command::new("git");
+    git.current_dir(folder).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    // In CI the checkout is often another user's. Without a monitor, listing runs nothing that its settings name.
+    git.args(["-c", "safe.directory=*", "-c", "core.fsmonitor=false", "ls-files", "-z", "--recurse-submodules"]);
+    let listing = crate::linux::ask(&mut git).map(|answer| answer.stdout).unwrap_or_default();
+    listing
+        .split(|&byte| byte == 0)
+        .filter(|path| !path.is_empty())
+        .map(|path| Bytes::from(path).under(folder))
+        .collect()
 }
 
 /// The caller knows the node, and fills it in.

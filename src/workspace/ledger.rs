@@ -118,6 +118,10 @@ impl<V> Ledger<V> {
         self.log().read().unwrap().find(key.as_ref()).is_some_and(|value| value != [REMOVED])
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.log().read().unwrap().live().next().is_none()
+    }
+
     pub fn keys(&self) -> Vec<Bytes> {
         self.log().read().unwrap().live().map(|frame| frame.key.into()).collect()
     }

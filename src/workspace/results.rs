@@ -8,7 +8,7 @@ use super::mirror::{Found, Mirror, Placed, Survey};
 use super::sync::{Strangers, make_folder};
 use super::{Captured, Inspect, Kind, Stamp, Stat, Workspace};
 use crate::disk;
-use crate::model::{Digest, Item, Tree};
+use crate::model::{Bytes, Digest, Item, Tree};
 use crate::store::Store;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -28,8 +28,8 @@ pub enum Condition {
     Different,
 }
 
-/// What in a result matters to the environment of its dependants.
-#[derive(Clone, Default)]
+/// What in a result matters to the environment and the work folders of its dependants.
+#[derive(Default)]
 pub struct Layout {
     pub has_folders: bool,
     pub has_bin: bool,
@@ -37,6 +37,8 @@ pub struct Layout {
     pub pkg_config: Vec<String>,
     /// Its files in `lib/` and `lib64/` that a linker can take.
     pub libraries: Vec<String>,
+    /// Each link, and the digest of its target.
+    pub links: Vec<(Bytes, Digest)>,
 }
 
 impl Workspace {
@@ -77,6 +79,9 @@ impl Workspace {
         let has = |name: &[u8]| mirror.position(name).is_some();
         let mut layout = Layout { has_bin: has(b"bin"), has_include: has(b"include"), ..Layout::default() };
         for placed in mirror.entries.iter().skip(1) {
+            if placed.kind == Kind::Link {
+                layout.links.push((placed.path.clone(), placed.content.unwrap_or_default()));
+            }
             let Ok(path) = str::from_utf8(&placed.path) else { continue };
             layout.has_folders |= placed.kind == Kind::Folder;
             match path.split_once('/') {

@@ -20,11 +20,11 @@ pub(super) enum Strangers {
     Keep,
 }
 
-/// One entry to write, and the time that it had before with the same content.
+/// One entry to write, and the time to give it in place of the present.
 struct Task<'a> {
     index: usize,
     item: &'a Item,
-    old_time: Option<i64>,
+    time: Option<i64>,
 }
 
 impl Workspace {
@@ -94,7 +94,9 @@ impl Workspace {
                     // An inner build may have used an edited file, so what replaces that one must look new.
                     let unedited = same
                         .filter(|&at| survey.found[at] == Found::Missing && old.entries[at].stamp != Stamp::default());
-                    tasks.push(Task { index, item, old_time: unedited.map(|at| old.entries[at].stamp.modified) });
+                    let time =
+                        unedited.filter(|_| strangers != Strangers::Delete).map(|at| old.entries[at].stamp.modified);
+                    tasks.push(Task { index, item, time });
                     entries.push(expected);
                 }
             }
@@ -129,6 +131,15 @@ impl Workspace {
         }
         for level in &levels {
             parallel::map::<_, _, Result<()>>(level, parallel::MANY, |path| make_folder(&path.under(folder)))?;
+        }
+        if strangers != Strangers::Rescue {
+            // In a source no file may look newer than another by chance, or make would remake what was shipped.
+            stamp::set_modified(folder, None)?;
+            let time = Stat::of(folder)?.stamp.modified;
+            tasks.iter_mut().for_each(|task| _ = task.time.get_or_insert(time));
+            if strangers == Strangers::Delete {
+                retime(&mut entries, folder, time)?;
+            }
         }
         let folder_of = |task: &Task| Bytes::split(&entries[task.index].path).0;
         tasks.sort_by(|a, b| folder_of(a).cmp(folder_of(b)));
@@ -178,8 +189,8 @@ impl Workspace {
         } else {
             reader.fill(file, &mut target)?;
         }
-        if task.old_time.is_some() {
-            stamp::set_modified(path, task.old_time)?;
+        if let Some(time) = task.time {
+            target.set_modified(std::time::UNIX_EPOCH + std::time::Duration::from_nanos(time.max(0) as u64))?;
         }
         Ok((Stat::of_open(&target)?.stamp, relocated))
     }
@@ -214,6 +225,22 @@ impl Workspace {
         )
         .map(drop)
     }
+}
+
+/// Gives the files that are in place already the time of those that are yet to be written.
+fn retime(entries: &mut [Placed], folder: &Path, time: i64) -> Result<()> {
+    let mut files: Vec<&mut Placed> =
+        entries.iter_mut().filter(|placed| placed.kind.is_file() && placed.stamp != Stamp::default()).collect();
+    let stamps: std::io::Result<Vec<Stamp>> = parallel::map(&files, parallel::MANY, |placed| {
+        let path = placed.path.under(folder);
+        stamp::set_modified(&path, Some(time))?;
+        Ok(Stat::of(&path)?.stamp)
+    });
+    let now = Stamp::now();
+    for (placed, stamp) in files.iter_mut().zip(stamps?) {
+        (placed.stamp, placed.trusted) = (stamp, stamp.is_settled(now));
+    }
+    Ok(())
 }
 
 pub(super) fn make_folder(path: &Path) -> Result<()> {

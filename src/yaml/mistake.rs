@@ -178,7 +178,11 @@ impl Sources {
                 AnnotationKind::Context.span(word_at(parse::offset_of(text, first))).label("first given here"),
             );
         }
-        let help = details.help.iter().map(|help| Level::HELP.message(help));
+        // YAML takes it for a letter, so it shows as any kind of mistake, on its own line or the next.
+        let mut nearby = text[..offset].rsplit('\n').take(2).chain(text[offset..].lines().next());
+        let of_space =
+            nearby.any(|line| line.contains('\u{a0}')).then_some("there is a no-break space here; type a plain one");
+        let help = of_space.into_iter().chain(details.help.as_deref()).map(|help| Level::HELP.message(help));
         let report = [Level::ERROR.no_name().primary_title(&details.message).element(snippet).elements(help)];
         Misuse(secrets::mask(&Renderer::plain().render(&report)))
     }

@@ -189,3 +189,26 @@ fn a_stalled_server_does_not_outlast_the_timeout() {
         .fails(&format!("-D urls=http://{}/x", server.address))
         .says("it timed out after 300ms");
 }
+
+#[test]
+fn no_file_of_a_source_looks_newer_than_another() {
+    let project = Project::new("params: {n: 0}\nnodes:\n  a: {source: ./src, run: 'make -s; echo ${{ n }}'}");
+    // As autotools ship it: made files that must not be made again.
+    project.write("src/Makefile", "all: a.made z.made\na.made: z.in\n\tfalse\nz.made: a.in\n\tfalse\n");
+    project.sh("cd src; touch {a,z}.{made,in}; mkdir many; touch many/{1..2000}; echo $(seq 500000) > m");
+    project.build("");
+    project.write("src/z.in", "edited").build("").ran("a");
+    assert_eq!(project.sh("find out/.kiln/work/a/src -type f -printf '%T@\\n' | sort -u | wc -l"), "1");
+}
+
+#[test]
+fn a_failure_names_a_forgotten_strip_and_a_space_in_the_path() {
+    let project = Project::new(
+        "nodes:\n  src: {download: ../lib.tar}\n  lib: {source: src, run: ./configure}"
+            .replace("../", "@ROOT@/")
+            .as_str(),
+    );
+    project.write_program("../lib-1.0/configure", "#!/bin/sh").sh("tar -C .. -cf ../lib.tar lib-1.0");
+    project.fails("").says("its source holds only the folder lib-1.0; `strip: 1`").omits("space");
+    project.second_checkout().fails("").says("the project's path has a space");
+}

@@ -66,6 +66,38 @@ fn a_header_that_shadows_another_wipes_the_folder() {
 }
 
 #[test]
+fn a_link_that_leads_to_another_old_file_is_noticed() {
+    let project = Project::new(
+        "nodes:
+  headers: {dir: headers}
+  by-cmake: {source: ./src, deps: headers, cmake: }
+  by-cc: {source: ./src, deps: headers, cc: {files: main.c, name: app}}",
+    );
+    let lists =
+        "cmake_minimum_required(VERSION 3.16)\nproject(app C)\nadd_executable(app main.c)\ninstall(TARGETS app)";
+    project
+        .write("src/CMakeLists.txt", &format!("{lists}\ninclude_directories($ENV{{CMAKE_PREFIX_PATH}}/include)"))
+        .write("src/main.c", "int main(void) { return 10 *\n#include \"own.h\"\n+\n#include <other.h>\n; }");
+    project.sh(
+        "mkdir -p headers/include headers/lib; for n in 1 2 3; do echo $n | tee src/$n.h > headers/include/$n.h; done",
+    );
+    for (change, status, words) in [
+        ("echo 1 > src/own.h; ln -s 1.h headers/include/other.h", 11, "no work folder yet"),
+        ("ln -sf 2.h src/own.h", 21, "clean (the link own.h changed)"),
+        ("ln -sf 3.h src/own.h", 31, "clean (the link own.h changed)"),
+        ("ln -sf 2.h headers/include/other.h", 32, "clean (the link out/headers/include/other.h changed)"),
+        ("rm src/own.h; echo 4 > src/own.h", 42, "clean (the link own.h changed)"),
+        ("touch headers/lib/libx.so.1.0; ln -s libx.so.1.0 headers/lib/libx.so.1", 42, "incremental"),
+    ] {
+        project.sh(change);
+        assert_eq!(project.build("").stderr.matches(words).count(), 2, "after {change}");
+        for node in ["by-cmake", "by-cc"] {
+            project.try_sh(&format!("out/{node}/bin/app")).exits(status);
+        }
+    }
+}
+
+#[test]
 fn a_removed_option_is_gone_and_two_configurations_are_kept() {
     let project = project();
     let compiled = spy_on_compiler(&project);

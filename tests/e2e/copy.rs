@@ -77,3 +77,22 @@ fn copying_needs_nothing_restored() {
     project.remove("out").edit("kiln.yaml", "files: include", "files: lib").build("c").ran("c");
     assert_eq!(project.names("out"), ["c"]);
 }
+
+#[test]
+fn a_bundle_that_would_load_other_libraries_says_so() {
+    project("{from: a, files: 'lib/*.so'}").build("c").says("libx.so is a link to libx.so.1, which is not copied");
+    let project = Project::new(
+        "nodes:
+  x: {cc: {files: x.c, type: shared}}
+  app: {deps: x, cc: main.c}
+  bundle: {copy: [{from: app}, {from: x}]}
+  wheel: {source: bundle, wheel: {name: a, version: 1}}",
+    );
+    project.write("x.c", "int x(void) { return 0; }").write("main.c", "int x(void);\nint main(void) { return x(); }");
+    project
+        .build("")
+        .says("bundle: bin/app still looks for libraries in out/x")
+        .says("wheel: bin/app needs libx.so, but its run path does not lead to the one in the wheel");
+    project.edit("kiln.yaml", "{from: app}", "{from: app, rpath: $ORIGIN/../lib}").build("").omits("note");
+    project.edit("kiln.yaml", ", {from: x}", "").build("").says("bin/app needs libx.so, which is not in the wheel");
+}

@@ -114,6 +114,7 @@ nodes: {a: {run: \"echo ${{ arch }} ${{ count * 2 }} > $out/f\"}}",
         .exits(2)
         .says("$TARGET_ARCH: the param `arch` cannot be `skylak`");
     project.kiln("build -D count=7").exits(2).says("error: 7 is too many").says("kiln.yaml:4");
+    project.kiln("list -D count=7").exits(0).says("count  7");
 }
 
 #[test]

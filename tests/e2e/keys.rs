@@ -196,5 +196,5 @@ fn a_change_of_kind_is_one_reason() {
     let project = Project::new("nodes: {a: {dir: src}}");
     project.write("src/f", "").build("");
     let run = project.edit("kiln.yaml", "dir: src", "source: ./src, run: 'true'").build("");
-    assert_eq!(run.field("a", "reason"), "it does another kind of work now");
+    assert_eq!(run.field("a", "reason"), "it is no longer taken from the folder src");
 }

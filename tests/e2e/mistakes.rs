@@ -166,3 +166,16 @@ fn brackets_in_scripts_are_no_nesting() {
     let nodes: String = (0..600).map(|at| format!("  n{at}:\n    run: printf '\\033[31mred\\033[0m'\n")).collect();
     Project::new(&format!("nodes:\n{nodes}")).kiln("check").exits(0);
 }
+
+#[test]
+fn near_misses_get_their_fix() {
+    refused("nodes: {a: {run: x, depends: b}}").says("did you mean `deps`?");
+    refused("nodes:\n  a:\n    run: x\n    deps: b, c").says("write a list in brackets: [b, c]");
+    for pasted in ["nodes:\n\u{a0}\u{a0}a: {run: x}", "nodes:\n  a:\n    deps:\u{a0}[]\n    run: x"] {
+        refused(pasted).says("there is a no-break space here");
+    }
+    let project = Project::new("nodes: {wheel: {run: x}}");
+    project.kiln("build out/wheel").exits(2).says("did you mean `wheel`?");
+    project.kiln("build debug=1").exits(2).says("-D debug=1");
+    project.kiln("fetch").exits(0).says("there is nothing to fetch");
+}

@@ -24,7 +24,8 @@ pub(crate) fn project() -> Project {
 #[test]
 fn tensorflow_computes_through_openvino_and_nothing_is_done_twice() {
     let project = project();
-    project.build("").omits("note");
+    let notes = project.build("").says("needs libtensorflow_framework.so.2, which is not in the wheel").stderr;
+    assert_eq!(notes.matches("note").count(), 1, "{notes}");
     assert!(
         project
             .read("out/check/result.txt")

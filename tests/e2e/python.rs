@@ -64,6 +64,12 @@ fn a_venv_layers_on_another_and_takes_wheels_of_nodes() {
     let moved = project.second_checkout();
     moved.write("src/mine.py", "X = 2").build("--locked").ran("mine layer use");
     assert_eq!(moved.read("out/use/f"), "2\n3.0\n");
+    let lock = moved.read("kiln.lock");
+    moved.kiln("update").exits(0).omits("dropped");
+    assert_eq!(moved.read("kiln.lock"), lock);
+    moved.remove("kiln.lock").kiln("fetch").exits(0);
+    moved.build("--locked").ran("");
+    moved.kiln("update use").exits(2).says("such as `layer`");
 }
 
 #[test]

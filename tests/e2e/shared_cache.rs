@@ -75,7 +75,9 @@ fn suite(project: &Project, relay: Option<&Relay>) {
 
 #[test]
 fn a_folder_is_a_shared_cache() {
-    suite(&project().with("KILN_REMOTE_CACHE", "file://@ROOT@/shared disk"), None);
+    let project = project().with("KILN_REMOTE_CACHE", "file://@ROOT@/shared disk");
+    project.sh("mkdir '@ROOT@/shared disk'");
+    suite(&project, None);
 }
 
 #[test]
@@ -125,6 +127,31 @@ fn a_server_that_is_down_or_silent_costs_one_warning() {
         }
     }
     assert!(silent.count() <= 9, "it was asked {} times", silent.count());
+}
+
+#[test]
+fn a_new_checkout_learns_of_a_deep_graph_in_one_request() {
+    let objects = Mutex::new(BTreeMap::<String, Vec<u8>>::new());
+    let server = Mock::start(move |request| match &*request.method {
+        "PUT" => (objects.lock().unwrap().insert(request.target.clone(), request.body.clone()), Reply::Status(201)).1,
+        _ => objects.lock().unwrap().get(&request.target).cloned().map_or(Reply::Status(404), Reply::Body),
+    });
+    let link = |at| format!("  n{at}: {{deps: n{0}, run: 'cat out/n{0}/f > \"$out/f\"'}}\n", at - 1);
+    let chain: String = (1..30).map(link).collect();
+    let project = Project::new(&format!("nodes:\n  n0: {{run: 'cat @ROOT@/host > \"$out/f\"'}}\n{chain}"))
+        .with("KILN_REMOTE_CACHE", format!("http://{}", server.address));
+    for host in ["earlier", "latest"] {
+        project.write("../host", host).build("--push");
+    }
+    let requests_for = |host| {
+        let (runner, before) = (fresh_runner(project.write("../host", host)), server.count());
+        runner.build("").ran("");
+        assert_eq!(runner.read("out/n29/f"), host);
+        server.count() - before
+    };
+    // The first key, the trail, and three lists of facts.
+    assert_eq!(requests_for("latest"), 5);
+    assert!(requests_for("earlier") > 30);
 }
 
 type Fault = fn(Vec<u8>) -> Reply;
@@ -178,7 +205,7 @@ fn a_tree_that_would_leave_its_folder_is_refused() {
         fn hear(&self, _: kilnwork::model::Event) {}
     }
     let project =
-        Project::new("nodes: {a: {run: 'echo right > \"$out/f\"'}}").with("KILN_REMOTE_CACHE", "file://@ROOT@/shared");
+        Project::new("nodes: {a: {run: 'echo right > \"$out/f\"'}, b: {alias: a}}").with("KILN_REMOTE_CACHE", "file://@ROOT@/shared");
     let key = Digest(hex::decode(project.build("--push").field("a", "key")).unwrap().try_into().unwrap());
     let settings = Settings { timeout: std::time::Duration::from_secs(60), ..Settings::default() };
     let remote = Remote::connect(&project.fill("file://@ROOT@/shared"), &settings, Arc::new(Deaf)).unwrap();
@@ -198,7 +225,8 @@ fn a_tree_that_would_leave_its_folder_is_refused() {
         let facts = remote.facts(record.host_facts.unwrap()).unwrap();
         remote.publish(key, &record, &facts, (Manifest::Whole(tree), Vec::new())).unwrap();
         let runner = fresh_runner(&project);
-        warns_once(runner.build("").ran("a"), "lost or damaged");
+        // No trail leads to `a` alone, so its own entry is asked.
+        warns_once(runner.build("a").ran("a"), "lost or damaged");
         assert_eq!((runner.read("out/a/f"), project.exists("../escaped")), ("right\n".to_owned(), false));
     }
 }
@@ -213,7 +241,8 @@ fn only_clean_cacheable_runs_go_up() {
     )
     .with("KILN_REMOTE_CACHE", "file://@ROOT@/shared");
     project.write("src/f", "1").build("kept");
-    project.write("src/f", "2").fails("--push -k").says("incremental");
+    project.write("src/f", "2").fails("--push -k").says("`kiln build --force --push kept` sends the rest");
+    project.build("kept").says("shared does not exist");
     assert!(!project.exists("../shared"));
     project.build("kept --force --push");
     fresh_runner(&project).build("kept").ran("");

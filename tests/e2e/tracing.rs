@@ -429,3 +429,9 @@ int main(void) {
     project.build("");
     assert_eq!(project.read("out/a/said"), "0 1");
 }
+
+#[test]
+fn an_empty_result_that_was_installed_elsewhere_is_pointed_out() {
+    let project = script("mkdir @ROOT@/prefix; touch @ROOT@/prefix/lib");
+    project.build("").says(&project.fill("its result is empty, but it made @ROOT@/prefix/lib"));
+}

@@ -116,3 +116,33 @@ fn watch_rebuilds_for_whatever_the_targets_use() {
     watch.signal(rustix::process::Signal::INT);
     watch.finish().exits(130);
 }
+
+#[test]
+fn a_file_that_git_tracks_is_never_ignored() {
+    let project = Project::new(
+        "params: {from: src}\ndefault: a\nnodes:\n  src: {git: ../repo}\n  a: {source: '${{ from }}', run: 'cp -R . \"$out\"'}",
+    );
+    project.write("../repo/made/config.h.in", "tracked");
+    crate::git::commit(&project, "repo", "one");
+    project.write("../repo/.gitignore", "made/\n");
+    crate::git::commit(&project, "repo", "two");
+    let fetched = project.build("").field("a", "result");
+    project.write("../repo/made/config.h", "ignored");
+    for arguments in ["--override src=../repo", "-D from=../repo"] {
+        assert_eq!(project.build(arguments).field("a", "result"), fetched);
+    }
+    project.kiln("edit a ../work").exits(0);
+    project.build("").ran("src").says("src: it is taken from the folder");
+    project.kiln("list").says(&project.fill("taken from @ROOT@/work"));
+    project.remove("../work/made/config.h.in").build("").says("made/config.h.in was removed");
+}
+
+#[test]
+fn an_earlier_checkout_is_taken_up_with_a_word_on_what_it_lacks() {
+    let project = project();
+    project.sh("kiln edit app ../work; kiln edit app --stop");
+    project.kiln("edit app ../work").exits(0).says("taking up the earlier checkout").omits("lacks");
+    project.kiln("edit app --stop").exits(0);
+    project.edit("patches/1.patch", "+  return 2", "+  return 3");
+    project.kiln("edit app ../work").exits(0).says("have changed since, and it lacks that");
+}

@@ -1,6 +1,7 @@
 //! Turns what an observer saw into facts, once the command has ended.
 
 use super::observer::{Observer, Sight};
+use super::zones::Zone;
 use super::{left_out, resolve};
 use crate::exec::{Environment, Host};
 use crate::model::{Bytes, Fact, Probe, Seen, Set};
@@ -21,6 +22,8 @@ pub struct Trace {
     pub missing_edge: Option<(String, Bytes)>,
     /// What kiln did not let it do.
     pub refusals: Vec<String>,
+    /// Something that it left on the machine, outside its own folders.
+    pub litter: Option<Bytes>,
 }
 
 /// A fact about the source copy or a dependency, which decides whether a work folder is still good.
@@ -95,7 +98,12 @@ impl Observer<'_> {
             fact: Fact { probe: probe.clone(), seen: Use::look(probe, is_opened, host) },
             is_opened,
         });
-        Trace { facts, uses, uncacheable: self.uncacheable, missing_edge: self.missing_edge, refusals: self.refusals }
+        let is_litter = |path: &&Vec<u8>| {
+            self.bounds.zone(path) == Zone::Host && !left_out::is_left_out(path) && resolve::as_path(path).is_file()
+        };
+        let litter = self.created.iter().filter(is_litter).min().cloned().map(Bytes);
+        let Observer { uncacheable, missing_edge, refusals, .. } = self;
+        Trace { facts, uses, uncacheable, missing_edge, refusals, litter }
     }
 
     /// Replaces the steps of each search along `PATH` by the search, so that another `PATH` can still hit.

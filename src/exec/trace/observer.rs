@@ -24,7 +24,7 @@ pub struct Observer<'a> {
     pub(super) covered: Map<Probe, Sight>,
     pub(super) searched: Set<Bytes>,
     /// Real paths whose content is the node's own doing.
-    created: Set<Vec<u8>>,
+    pub(super) created: Set<Vec<u8>>,
     /// Programs whose interpreters are noted.
     examined: Set<Vec<u8>>,
     pub(super) uses_cpu: bool,
