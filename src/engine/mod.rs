@@ -179,7 +179,7 @@ impl<'a> Engine<'a> {
         finally: impl Fn(&Pass) -> Result<T>,
     ) -> Result<(Summary, Option<T>)> {
         let order = pipeline.graph.needed_for(targets);
-        let mut history = vec![None; pipeline.graph.nodes.len()];
+        let mut history = Map::default();
         let mut restored = 0;
         // Each further pass follows the loss of a record, so only a cache that keeps losing things gets to the end.
         for _ in 0..order.len() + 3 {
@@ -197,7 +197,9 @@ impl<'a> Engine<'a> {
                 Err(error) if error.is::<present::Lost>() => {}
                 Err(error) => return Err(error),
                 Ok(extra) => {
-                    let nodes = order.iter().map(|&id| pass.summarize(id, history[id.index()].take())).collect();
+                    let nodes = order.iter().map(|&id| pass.summarize(id, history.remove(&id))).collect();
+                    // The process is about to end, and freeing this piece by piece takes a good part of a no-op.
+                    std::mem::forget(pass);
                     return Ok((
                         Summary { nodes, targets: targets.to_vec(), restored, took: self.started.elapsed() },
                         extra,

@@ -13,7 +13,7 @@ use super::pass::Pass;
 use super::present::Lost;
 use crate::exec::Request;
 use crate::exec::cancel::{self, Interrupted};
-use crate::model::{Event, Failure, MissingInput, Misuse, NodeId, Status, secrets};
+use crate::model::{Event, Failure, Map, MissingInput, Misuse, NodeId, Status, secrets};
 use crate::parallel;
 use anyhow::Result;
 use std::collections::BinaryHeap;
@@ -36,7 +36,7 @@ enum News<'p> {
 struct Scheduler<'p> {
     pass: &'p Pass<'p>,
     order: &'p [NodeId],
-    history: &'p mut [Option<NodeSummary>],
+    history: &'p mut Map<NodeId, NodeSummary>,
     /// How many of each node's dependencies are not settled.
     waiting_for: Vec<u32>,
     /// The dependants of node `n` are `dependants[first_dependant[n]..first_dependant[n + 1]]`.
@@ -61,7 +61,7 @@ struct Scheduler<'p> {
 pub(super) fn run(
     pass: &Pass,
     order: &[NodeId],
-    history: &mut [Option<NodeSummary>],
+    history: &mut Map<NodeId, NodeSummary>,
     to_tend: Option<Sender<NodeId>>,
 ) -> Result<()> {
     let graph = pass.graph;
@@ -177,8 +177,7 @@ impl Scheduler<'_> {
             (summary.status, summary.failure) = (Status::Failed, Some(Box::new(failure)));
             self.is_stopping |= !self.pass.engine.options.keep_going;
         }
-        let at = summary.id.index();
-        self.history[at] = Some(summary);
+        self.history.insert(summary.id, summary);
     }
 
     /// The longest path from a node to the end of the build, by how long each node last took.
@@ -283,7 +282,7 @@ impl Scheduler<'_> {
             Some((error, failure)) => self.failed(summary, error, failure),
             None => {
                 let id = summary.id;
-                self.history[id.index()] = Some(summary);
+                self.history.insert(id, summary);
                 self.settled(id);
             }
         }

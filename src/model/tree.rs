@@ -88,10 +88,13 @@ impl Tree {
     /// Sorts the entries and adds the folders that they imply. Of two entries with one path the first stays.
     pub fn new(mut entries: Vec<Entry>) -> Tree {
         entries.retain(|entry| !entry.path.is_empty());
-        entries.sort_by(|a, b| a.path.cmp(&b.path));
+        // Sorting takes as much memory again, and most callers have them in order.
+        if !entries.is_sorted_by(|a, b| a.path <= b.path) {
+            entries.sort_by(|a, b| a.path.cmp(&b.path));
+        }
         entries.dedup_by(|later, first| later.path == first.path);
         let mut tree = Tree { entries };
-        let mut implied = std::collections::BTreeSet::new();
+        let mut implied = Vec::new();
         let mut last_folder: &[u8] = b"";
         for entry in &tree.entries {
             let (folder, _) = Bytes::split(&entry.path);
@@ -103,8 +106,11 @@ impl Tree {
             }
         }
         if !implied.is_empty() {
-            tree.entries.extend(implied.into_iter().map(|path| Entry { path, item: Item::Folder }));
-            tree.entries.sort_by(|a, b| a.path.cmp(&b.path));
+            implied.sort_unstable();
+            implied.dedup();
+            tree.entries.reserve_exact(implied.len());
+            tree.entries.splice(..0, implied.into_iter().map(|path| Entry { path, item: Item::Folder }));
+            tree.entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
         }
         tree
     }

@@ -13,29 +13,26 @@ pub struct Scan {
     pub digest: Digest,
     /// It has a file that only git's index keeps from being ignored.
     pub needs_index: bool,
-    stamps: Vec<(Bytes, Stamp)>,
+    /// Of each file and link, in the tree's order.
+    stamps: Box<[Stamp]>,
 }
 
 impl Scan {
     /// A path that differs from an earlier scan, or was written to since even if it reads the same.
     pub fn disturbed_since(&self, earlier: &Scan) -> Option<Bytes> {
         let changed = self.tree.changes_from(&earlier.tree).map(|(path, _)| path).next();
-        let written =
-            || self.stamps.iter().zip(&earlier.stamps).find(|(now, then)| now != then).map(|((path, _), _)| path);
-        changed.or_else(written).cloned()
+        let stamped = self.tree.entries().iter().filter(|entry| !matches!(entry.item, Item::Folder));
+        let mut pairs = stamped.zip(self.stamps.iter().zip(&earlier.stamps));
+        changed.or_else(|| pairs.find(|(_, (now, then))| now != then).map(|(entry, _)| &entry.path)).cloned()
     }
 
+    /// `found` is sorted by path.
     fn new(found: Vec<Option<(Entry, Stamp)>>) -> Scan {
-        let found = found.into_iter().flatten();
-        let mut stamps = Vec::new();
-        let entries = found.map(|(entry, stamp)| {
-            if !matches!(entry.item, Item::Folder) {
-                stamps.push((entry.path.clone(), stamp));
-            }
-            entry
-        });
-        let tree = Tree::new(entries.collect());
-        Scan { digest: tree.digest(), tree: tree.into(), needs_index: false, stamps }
+        let mut stamps = Vec::with_capacity(found.len());
+        stamps.extend(found.iter().flatten().filter(|(entry, _)| !matches!(entry.item, Item::Folder)).map(|(_, stamp)| *stamp));
+        // In this form the entries stay where they are in memory.
+        let tree = Tree::new(found.into_iter().filter_map(|found| Some(found?.0)).collect());
+        Scan { digest: tree.digest(), tree: tree.into(), needs_index: false, stamps: stamps.into() }
     }
 }
 
@@ -115,6 +112,8 @@ impl Workspace {
         }
         let needs_index = !tracked.is_empty();
         paths.append(&mut tracked);
+        paths.sort_by(by_text);
+        paths.dedup();
         let within = |path: &Path| {
             Bytes::from(
                 Bytes::inside(root.as_os_str().as_encoded_bytes(), path.as_os_str().as_encoded_bytes())
