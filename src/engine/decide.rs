@@ -143,7 +143,7 @@ impl Pass<'_> {
     /// Settles the node if a record for this description holds.
     pub(super) fn take_hit(&self, id: NodeId, key: Digest, description: &Description) -> Result<bool> {
         let (engine, node) = (self.engine, self.node(id));
-        if let Some((_, record)) = engine.ran.lock().unwrap().get(&id).filter(|(ran_key, _)| *ran_key == key) {
+        if let Some((_, record)) = engine.ran.read().unwrap().get(&id).filter(|(ran_key, _)| *ran_key == key) {
             self.settle(id, key, record);
             return Ok(true);
         } else if self.is_forced(id) {

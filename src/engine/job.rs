@@ -353,7 +353,7 @@ impl Pass<'_> {
         }
         engine.remember(&node.name, key, record.clone(), uncached)?;
         self.settle(id, key, &record);
-        engine.ran.lock().unwrap().insert(id, (key, record));
+        engine.ran.write().unwrap().insert(id, (key, record));
         Ok(())
     }
 }

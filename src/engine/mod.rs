@@ -36,9 +36,10 @@ use crate::pipeline::Pipeline;
 use crate::store::Store;
 use crate::workspace::{Ledger, Workspace};
 use anyhow::{Result, bail};
+use crossbeam_utils::sync::ShardedLock;
 use pass::Pass;
 use serde::{Deserialize, Serialize};
-use std::sync::{Mutex, Once, OnceLock, RwLock};
+use std::sync::{Mutex, Once, OnceLock};
 use std::time::{Duration, Instant};
 
 #[derive(Clone, Default)]
@@ -74,9 +75,9 @@ pub struct Engine<'a> {
     /// The lists of facts behind `last`, so that a result in `out/` outlives the cache's copy.
     fact_lists: Ledger<Vec<Fact>>,
     /// Whether each list of facts about the host holds.
-    verdicts: RwLock<Map<Digest, bool>>,
+    verdicts: ShardedLock<Map<Digest, bool>>,
     /// What ran in this build. A later pass takes it even if it could not be cached.
-    ran: Mutex<Map<NodeId, (Digest, Record)>>,
+    ran: ShardedLock<Map<NodeId, (Digest, Record)>>,
     /// Results that a server lists and could not give.
     lost: Mutex<Set<Digest>>,
     /// Nodes that remote workers have failed to serve.
@@ -149,8 +150,8 @@ impl<'a> Engine<'a> {
             slots: OnceLock::new(),
             last: workspace.ledger("last"),
             fact_lists: workspace.ledger("facts"),
-            verdicts: RwLock::default(),
-            ran: Mutex::default(),
+            verdicts: ShardedLock::default(),
+            ran: ShardedLock::default(),
             lost: Mutex::default(),
             staying: Mutex::default(),
             secrets: OnceLock::new(),

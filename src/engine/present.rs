@@ -109,7 +109,7 @@ impl Pass<'_> {
         engine.lost.lock().unwrap().insert(outcome.result);
         engine.staying.lock().unwrap().insert(id);
         engine.store.forget_result(outcome.key, outcome.result)?;
-        engine.ran.lock().unwrap().remove(&id);
+        engine.ran.write().unwrap().remove(&id);
         if let Some(last) = engine.last(name) {
             engine.remember(name, last.key, last.record, Some("it could not be restored".to_owned()))?;
         }

@@ -120,7 +120,7 @@ impl Scheduler<'_> {
     fn decide_ready(&mut self) {
         while !self.ready.is_empty() && self.error.is_none() && !cancel::is_requested() {
             let (pass, ready) = (self.pass, std::mem::take(&mut self.ready));
-            let decisions: Vec<_> = parallel::map(&ready, 4 * parallel::MANY, |&id| pass.decide(id));
+            let decisions: Vec<_> = parallel::map(&ready, parallel::MANY, |&id| pass.decide(id));
             for (id, decision) in ready.into_iter().zip(decisions) {
                 match decision {
                     Ok(Decision::Hit) => self.settled(id),

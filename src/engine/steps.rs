@@ -8,7 +8,7 @@ use crate::model::plan::{JOBS, Parallelism, Role, Script, Step};
 use crate::model::{Bytes, Digest, Map};
 use crate::store::Area;
 use crate::workspace::elf;
-use crate::{disk, linux};
+use crate::{disk, linux, parallel};
 use anyhow::{Result, anyhow};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -163,13 +163,14 @@ impl Attempt<'_> {
     /// ninja has joined job servers since 1.13.
     fn ninja_joins(&self, environment: &Environment) -> Result<bool> {
         static ASKED: LazyLock<Mutex<Map<PathBuf, bool>>> = LazyLock::new(Mutex::default);
-        let ninja = Command::new("ninja", environment.clone(), Path::new("/"))?.args(["--version"]);
-        if let Some(joins) = ASKED.lock().unwrap().get(&ninja.program) {
+        let ninja = find_in(environment.search_path(), "ninja").ok_or_else(|| missing_tool("ninja"))?;
+        if let Some(joins) = ASKED.lock().unwrap().get(&ninja) {
             return Ok(*joins);
         }
-        let version = String::from_utf8_lossy(&self.runner.attempt(&ninja)?.unwrap_or_default()).into_owned();
+        let answer = linux::ask(std::process::Command::new(&ninja).arg("--version").env_clear().envs(&environment.0))?;
+        let version = String::from_utf8_lossy(&answer.stdout);
         let joins = version.trim().split('.').map_while(|part| part.parse::<u32>().ok()).ge([1, 13]);
-        ASKED.lock().unwrap().insert(ninja.program, joins);
+        ASKED.lock().unwrap().insert(ninja, joins);
         Ok(joins)
     }
 
@@ -187,6 +188,7 @@ impl Attempt<'_> {
     fn command(&self, site: &Site, step: &Step) -> Result<Command> {
         let workspace = self.job.pass.engine.workspace;
         let mut environment = site.environment.clone();
+        step.env.iter().for_each(|(name, value)| environment.set(name, value));
         if let Some(tool) = step.tools.iter().find(|tool| find_in(environment.search_path(), tool).is_none()) {
             Command::new(&step.program, environment, &site.start)?;
             return Err(missing_tool(tool));
@@ -308,8 +310,11 @@ impl Attempt<'_> {
     /// Rewrites RPATH entries that lead into results, so that they start at `$ORIGIN`.
     pub(super) fn relativize_rpaths(&self, site: &Site, out: &Path) -> Result<()> {
         let results = out.parent().expect("a result is in out/");
-        for entry in walkdir::WalkDir::new(out).into_iter().flatten().filter(|entry| entry.file_type().is_file()) {
-            let Some(linkage) = elf::linkage_of(entry.path()) else { continue };
+        let files: Vec<_> =
+            walkdir::WalkDir::new(out).into_iter().flatten().filter(|entry| entry.file_type().is_file()).collect();
+        let linkages: Vec<_> = parallel::map(&files, parallel::MANY, |entry| elf::linkage_of(entry.path()));
+        for (entry, linkage) in files.iter().zip(linkages) {
+            let Some(linkage) = linkage else { continue };
             let relative = |path: &String| match Path::new(path).strip_prefix(results) {
                 Ok(within) if !within.starts_with(".kiln") => {
                     format!("$ORIGIN/{}{}", "../".repeat(entry.depth()), within.display())

@@ -19,9 +19,19 @@ set(CMAKE_INSTALL_MESSAGE NEVER CACHE STRING "")
 "#;
 
 /// Read after every `project()`. Directory options survive whatever is done to `CMAKE_<LANG>_FLAGS`.
+///
+/// To shorten the paths of system headers, GCC asks about every folder on the way to each, which is three quarters of
+/// what it has traced. The flag that stops this is left out wherever a Clang tool may get to see it.
 const PROJECT_INCLUDE: &str = r#"get_filename_component(_kiln_project "${CMAKE_CURRENT_LIST_DIR}/../../../.." ABSOLUTE)
 string(REPLACE ">" "$<ANGLE-R>" _kiln_project "${_kiln_project}")
 foreach(_kiln_language C CXX ASM)
+  if(CMAKE_${_kiln_language}_COMPILER_ID STREQUAL "GNU" AND NOT _kiln_language STREQUAL "ASM")
+    set(_kiln_readers "$<BOOL:${CMAKE_EXPORT_COMPILE_COMMANDS}>,$<BOOL:$<TARGET_PROPERTY:EXPORT_COMPILE_COMMANDS>>")
+    foreach(_kiln_tool CLANG_TIDY INCLUDE_WHAT_YOU_USE ICSTAT)
+      string(APPEND _kiln_readers ",$<BOOL:$<TARGET_PROPERTY:${_kiln_language}_${_kiln_tool}>>")
+    endforeach()
+    add_compile_options("$<$<AND:$<COMPILE_LANGUAGE:${_kiln_language}>,$<NOT:$<OR:${_kiln_readers}>>>:-fno-canonical-system-headers>")
+  endif()
   if(CMAKE_${_kiln_language}_COMPILER_ID MATCHES "GNU|Clang|IntelLLVM")
     add_compile_options("$<$<COMPILE_LANGUAGE:${_kiln_language}>:-ffile-prefix-map=${_kiln_project}=.>")
   endif()
@@ -107,11 +117,10 @@ pub(super) fn plan(yaml: &Yaml, draft: &mut Draft) -> Result<Action, Mistake> {
     let mut steps = vec![configure, Step { parallelism, ..cmake("build", arguments, Role::Build) }];
 
     let install_step = |more: &[&str]| {
-        cmake(
-            "install",
-            ["--install", &build].iter().chain(more).map(|&argument| argument.to_owned()).collect(),
-            Role::Collect,
-        )
+        let arguments = ["--install", &build].iter().chain(more).map(|&argument| argument.to_owned()).collect();
+        // The folder is empty and kiln sets the times in it, so CMake need not compare or copy any.
+        let env = [("CMAKE_INSTALL_ALWAYS".to_owned(), "1".to_owned())].into();
+        Step { env, ..cmake("install", arguments, Role::Collect) }
     };
     steps.extend((install.unwrap_or(true) && components.is_empty()).then(|| install_step(&[])));
     steps.extend(components.iter().map(|component| install_step(&["--component", component])));

@@ -50,7 +50,8 @@ pub fn suggest<'a>(wrong: &str, candidates: impl IntoIterator<Item = &'a str>) -
         .filter(|(distance, _)| *distance <= (wrong.len() + 1) / 3);
     // `depends` for `deps`, and `out/wheel` for `wheel`.
     let is_akin = |name: &&&str| {
-        (candidates.len() <= 40 && wrong.get(..3).is_some_and(|start| name.starts_with(start))) || [(&*wrong, **name), (**name, &*wrong)].iter().any(|(path, last)| path.rsplit('/').next() == Some(last))
+        (candidates.len() <= 40 && wrong.get(..3).is_some_and(|start| name.starts_with(start)))
+            || [(&*wrong, **name), (**name, &*wrong)].iter().any(|(path, last)| path.rsplit('/').next() == Some(last))
     };
     match closest.map(|(_, name)| name).or_else(|| candidates.iter().find(is_akin)) {
         _ if wrong.contains(", ") => format!("write a list in brackets: [{wrong}]"),

@@ -142,6 +142,8 @@ sparse! {
         pub program: String,
         pub args: Vec<String>,
         pub script: Option<Script>,
+        /// Variables for this step alone.
+        pub env: Env,
         /// Where it starts. By default the source copy, else the project.
         pub folder: Option<String>,
         pub role: Role,

@@ -29,7 +29,9 @@ impl Scan {
     /// `found` is sorted by path.
     fn new(found: Vec<Option<(Entry, Stamp)>>) -> Scan {
         let mut stamps = Vec::with_capacity(found.len());
-        stamps.extend(found.iter().flatten().filter(|(entry, _)| !matches!(entry.item, Item::Folder)).map(|(_, stamp)| *stamp));
+        stamps.extend(
+            found.iter().flatten().filter(|(entry, _)| !matches!(entry.item, Item::Folder)).map(|(_, stamp)| *stamp),
+        );
         // In this form the entries stay where they are in memory.
         let tree = Tree::new(found.into_iter().filter_map(|found| Some(found?.0)).collect());
         Scan { digest: tree.digest(), tree: tree.into(), needs_index: false, stamps: stamps.into() }

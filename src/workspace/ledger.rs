@@ -7,13 +7,14 @@
 use crate::disk;
 use crate::model::{Bytes, Digest, Map};
 use anyhow::{Context, Result};
+use crossbeam_utils::sync::ShardedLock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::hash::BuildHasher;
 use std::marker::PhantomData;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::{OnceLock, RwLock};
+use std::sync::OnceLock;
 
 const HEADER: usize = 12;
 const REMOVED: u8 = 0;
@@ -26,7 +27,8 @@ const LARGEST_HERE: usize = 16 << 10;
 pub struct Ledger<V> {
     path: PathBuf,
     writable: bool,
-    log: OnceLock<RwLock<Log>>,
+    /// Sharded, since every thread reads it for every node.
+    log: OnceLock<ShardedLock<Log>>,
     values: PhantomData<fn() -> V>,
 }
 
@@ -101,8 +103,8 @@ impl<V> Ledger<V> {
         Ledger { path, writable, log: OnceLock::new(), values: PhantomData }
     }
 
-    fn log(&self) -> &RwLock<Log> {
-        self.log.get_or_init(|| RwLock::new(Log::load(std::fs::read(&self.path).unwrap_or_default())))
+    fn log(&self) -> &ShardedLock<Log> {
+        self.log.get_or_init(|| ShardedLock::new(Log::load(std::fs::read(&self.path).unwrap_or_default())))
     }
 
     /// Reads the file now, on this thread.

@@ -204,8 +204,8 @@ fn a_tree_that_would_leave_its_folder_is_refused() {
     impl kilnwork::model::Listener for Deaf {
         fn hear(&self, _: kilnwork::model::Event) {}
     }
-    let project =
-        Project::new("nodes: {a: {run: 'echo right > \"$out/f\"'}, b: {alias: a}}").with("KILN_REMOTE_CACHE", "file://@ROOT@/shared");
+    let project = Project::new("nodes: {a: {run: 'echo right > \"$out/f\"'}, b: {alias: a}}")
+        .with("KILN_REMOTE_CACHE", "file://@ROOT@/shared");
     let key = Digest(hex::decode(project.build("--push").field("a", "key")).unwrap().try_into().unwrap());
     let settings = Settings { timeout: std::time::Duration::from_secs(60), ..Settings::default() };
     let remote = Remote::connect(&project.fill("file://@ROOT@/shared"), &settings, Arc::new(Deaf)).unwrap();

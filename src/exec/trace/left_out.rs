@@ -1,6 +1,8 @@
 //! The table of what is never recorded. `docs/keys.md` repeats it for users.
 
 use crate::model::Bytes;
+use memchr::memmem::Finder;
+use std::sync::LazyLock;
 
 /// The kernel's views and running services. Paths in them are not even resolved.
 const VOLATILE: &[&str] = &["/proc", "/sys", "/dev", "/run", "/var/run"];
@@ -41,8 +43,11 @@ const PREFIXES: &[&str] = &["/tmp/hsperfdata_", "/tmp/.java_pid", "/tmp/.attach_
 const CROWDED: &[&str] = &["/", "/tmp", "/var/tmp", "/etc", "/opt", "/usr", "/usr/local"];
 const LIBRARY_ROOTS: &[&str] = &["lib", "lib32", "lib64", "libx32", "share"];
 
+static BYTECODE: LazyLock<Finder> = LazyLock::new(|| Finder::new("/__pycache__"));
+
 fn is_within(roots: &[&str], path: &[u8]) -> bool {
-    roots.iter().any(|root| Bytes::inside(root.as_bytes(), path).is_some())
+    // Comparing one byte first spares nearly every call of `memcmp`.
+    roots.iter().any(|root| path.get(root.len()).is_none_or(|&next| next == b'/') && path.starts_with(root.as_bytes()))
 }
 
 pub(super) fn is_volatile(path: &[u8]) -> bool {
@@ -51,7 +56,7 @@ pub(super) fn is_volatile(path: &[u8]) -> bool {
 
 pub(super) fn is_left_out(path: &[u8]) -> bool {
     // Python looks at the source before it takes the bytecode beside it.
-    memchr::memmem::find(path, b"/__pycache__").is_some()
+    BYTECODE.find(path).is_some()
         || is_within(IDENTITY, path)
         || PREFIXES.iter().any(|prefix| path.starts_with(prefix.as_bytes()))
 }

@@ -25,12 +25,23 @@ pub struct Observer<'a> {
     pub(super) searched: Set<Bytes>,
     /// Real paths whose content is the node's own doing.
     pub(super) created: Set<Vec<u8>>,
+    /// Real paths of files and folders. Programs ask about the same ones again and again.
+    judged: Map<Vec<u8>, Judged>,
     /// Programs whose interpreters are noted.
     examined: Set<Vec<u8>>,
     pub(super) uses_cpu: bool,
     pub(super) uncacheable: Option<String>,
     pub(super) missing_edge: Option<(String, Bytes)>,
     pub(super) refusals: Vec<String>,
+}
+
+/// How far a path needs no further look. A change from outside shows in its stamp when the command has ended.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Judged {
+    /// The node removes or replaces it, so it may be a link at any moment.
+    Never,
+    ForLooking,
+    ForReading,
 }
 
 /// How something was when the command first met it.
@@ -54,6 +65,7 @@ impl<'a> Observer<'a> {
             covered: Map::default(),
             searched: Set::default(),
             created: Set::default(),
+            judged: Map::default(),
             examined: Set::default(),
             uses_cpu: false,
             uncacheable: None,
@@ -82,6 +94,21 @@ impl<'a> Observer<'a> {
 
     pub(super) fn is_created(&self, real: &[u8]) -> bool {
         !self.created.is_empty() && Bytes::folders_above(real).chain([real]).any(|path| self.created.contains(path))
+    }
+
+    fn read_unless_judged(&mut self, path: &[u8], intent: Intent, follow: bool) -> Refusal {
+        let needed = if intent == Intent::Look { Judged::ForLooking } else { Judged::ForReading };
+        let judged = self.judged.get(path).copied();
+        if judged >= Some(needed) {
+            return None;
+        }
+        let found = self.resolver.resolve(path, follow, self.bounds);
+        let refusal = self.read(&found, intent);
+        let is_plain = found.real == path && found.kind.is_some_and(|kind| kind != Kind::Link);
+        if is_plain && refusal.is_none() && judged != Some(Judged::Never) {
+            self.judged.insert(found.real, needed);
+        }
+        refusal
     }
 
     fn read(&mut self, found: &Resolved, intent: Intent) -> Refusal {
@@ -133,7 +160,8 @@ impl<'a> Observer<'a> {
     }
 
     fn note(&mut self, asked: &[u8], found: &Resolved, intent: Intent, is_covered: bool) {
-        if left_out::is_left_out(asked) || left_out::is_left_out(&found.real) || self.is_created(&found.real) {
+        let is_left_out = left_out::is_left_out(asked) || (asked != found.real && left_out::is_left_out(&found.real));
+        if is_left_out || self.is_created(&found.real) {
             return;
         }
         let path = self.bounds.recorded(asked, found.is_from_project);
@@ -201,6 +229,10 @@ impl<'a> Observer<'a> {
         }
         if matches!(intent, Intent::Remove | Intent::Move | Intent::Replace) {
             self.resolver.forget(&found.real, intent != Intent::Remove);
+            if found.kind == Some(Kind::Folder) && intent != Intent::Remove {
+                self.judged.retain(|path, _| Bytes::inside(&found.real, path).is_none());
+            }
+            self.judged.insert(found.real.clone(), Judged::Never);
         }
         if zone == Zone::Host || (zone == Zone::SourceCopy && self.bounds.is_incremental) {
             match intent {
@@ -237,9 +269,12 @@ impl<'a> Observer<'a> {
 
 impl Watcher for Observer<'_> {
     fn access(&mut self, path: &[u8], intent: Intent, follow: bool) -> Refusal {
+        if matches!(intent, Intent::Look | Intent::Read) {
+            return self.read_unless_judged(path, intent, follow);
+        }
         let mut found = self.resolver.resolve(path, follow, self.bounds);
         match intent {
-            Intent::Look | Intent::Read | Intent::List => self.read(&found, intent),
+            Intent::List => self.read(&found, intent),
             Intent::Run => {
                 for _ in 0..MOST_INTERPRETERS {
                     if let refusal @ Some(_) = self.read(&found, intent) {

@@ -3,6 +3,7 @@
 use super::zones::{Bounds, Zone};
 use crate::model::{Bytes, Map};
 use crate::workspace::{Kind, Stat};
+use std::borrow::Cow;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -35,8 +36,14 @@ impl Resolver {
     pub(super) fn resolve(&mut self, path: &[u8], follow: bool, bounds: &Bounds) -> Resolved {
         let mut found =
             Resolved { real: Vec::with_capacity(path.len()), kind: Some(Kind::Folder), ..Resolved::default() };
-        let mut pending = path.to_vec();
+        let mut pending = Cow::Borrowed(path);
         let (mut start, mut links) = (0, 0);
+        // Most paths lead straight into a folder that was met before.
+        let (folder, _) = Bytes::split(path);
+        if self.known.get(folder) == Some(&None) {
+            found.real.extend(folder);
+            start = folder.len() + 1;
+        }
         while start < pending.len() {
             let end = memchr::memchr(b'/', &pending[start..]).map_or(pending.len(), |slash| start + slash);
             let (name, rest) = (&pending[start..end], &pending[end..]);
@@ -97,7 +104,7 @@ impl Resolver {
                 };
             }
             found.real.truncate(if target.starts_with(b"/") { 0 } else { parent_length });
-            (pending, start) = ([&target, rest].concat(), 0);
+            (pending, start) = ([&target, rest].concat().into(), 0);
             // A link on the way to the project is one of its ancestors, not part of what was asked.
             if on_host && self.leads_into_project(&found.real, &target, bounds) {
                 found.asked = None;
