@@ -41,6 +41,8 @@ impl Environment {
         let fixed = [
             ("LC_ALL", "C"),
             ("TZ", "UTC0"),
+            // Without it, bash would look the caller's own up in the user database.
+            ("SHELL", "/bin/sh"),
             ("SOURCE_DATE_EPOCH", SOURCE_DATE_EPOCH),
             ("PYTHONDONTWRITEBYTECODE", "1"),
         ];

@@ -230,7 +230,8 @@ extern "C" fn child_main(shared: *mut c_void) -> c_int {
                 None => return fail(),
             }
         }
-        libc::execve(shared.texts[0].as_ptr(), shared.arguments.as_ptr(), shared.environment.as_ptr());
+        let (arguments, environment) = (shared.arguments.as_ptr(), shared.environment.as_ptr());
+        libc::syscall(libc::SYS_execveat, libc::AT_FDCWD, shared.texts[0].as_ptr(), arguments, environment, 0);
         fail()
     }
 }

@@ -79,14 +79,11 @@ impl Observer<'_> {
             .zip(seen)
             .map(|((probe, sight), (seen, _))| Found { fact: Fact { probe, seen }, real: sight.real })
             .collect();
-        let mut general = self.searches(&mut found, &surroundings);
-        general.extend(self.upward_searches(&mut found));
+        let searches = self.searches(&mut found, &surroundings);
+        let others = self.upward_searches(&mut found).into_iter().chain(self.uses_cpu.then_some(Probe::Cpu));
         drop_implied_folders(&mut found);
-        general.extend(self.uses_cpu.then_some(Probe::Cpu));
-        let general = general
-            .into_iter()
-            .filter(|probe| !host.ignores(probe))
-            .map(|probe| Fact { seen: host.observe(&probe), probe });
+        let general = searches.into_iter().chain(others.map(|probe| Fact { seen: host.observe(&probe), probe }));
+        let general = general.filter(|fact| !host.ignores(&fact.probe));
         let facts = general.chain(found.into_iter().map(|found| found.fact)).collect();
 
         let covered = self
@@ -107,7 +104,7 @@ impl Observer<'_> {
     }
 
     /// Replaces the steps of each search along `PATH` by the search, so that another `PATH` can still hit.
-    fn searches(&self, found: &mut Vec<Found>, surroundings: &Surroundings) -> Vec<Probe> {
+    fn searches(&self, found: &mut Vec<Found>, surroundings: &Surroundings) -> Vec<Fact> {
         let real_hit = |name: &Bytes| Some(Bytes::from(self.host.first_hit(name)?.canonicalize().ok()?.as_path()));
         let hits: crate::model::Map<&[u8], Option<Bytes>> =
             self.searched.iter().map(|name| (&name[..], real_hit(name))).collect();
@@ -117,9 +114,10 @@ impl Observer<'_> {
             let is_step = |hit: &Option<Bytes>| fact.seen == Seen::Absent || hit.as_deref() == Some(real);
             !(surroundings.path_folders.contains(folder) && hits.get(name).is_some_and(is_step))
         });
-        let mut probes = Vec::new();
+        let mut facts = Vec::new();
         for (name, hit) in hits {
-            probes.push(Probe::Search(name.into()));
+            let seen = hit.clone().map_or(Seen::Absent, |hit| self.host.observe(&Probe::Path(hit)));
+            facts.push(Fact { probe: Probe::Search(name.into()), seen });
             // The same launcher in another installation would use that one's files.
             let prefix = hit
                 .as_ref()
@@ -132,9 +130,10 @@ impl Observer<'_> {
                         && Bytes::inside(prefix, &other.real).is_some()
                 })
             };
-            probes.extend(prefix.is_some_and(is_used).then(|| Probe::Location(name.into())));
+            let location = prefix.is_some_and(is_used).then(|| Probe::Location(name.into()));
+            facts.extend(location.map(|probe| Fact { seen: self.host.observe(&probe), probe }));
         }
-        probes
+        facts
     }
 
     /// A name that was tried in the project and in the folders above it is searched again from any checkout.

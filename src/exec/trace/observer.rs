@@ -76,7 +76,7 @@ impl<'a> Observer<'a> {
 
     /// Notes that kiln itself found `program` by a search for `name`.
     pub fn found_on_path(&mut self, name: &str, program: &std::path::Path) {
-        if self.host.first_hit(&name.into()).is_some_and(|hit| hit == program) {
+        if self.host.search_path().iter().any(|folder| folder.join(name) == program) {
             self.searched.insert(name.into());
         }
     }
