@@ -4,7 +4,7 @@ use crate::graph::turn;
 use crate::timing::{JOBS, Site, heading, locate, race as run, real_source};
 use std::cell::Cell;
 
-const OPTIONS: &str = "-G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_CXX_STANDARD=17 -DBUILD_TESTING=OFF -DCMAKE_POLICY_VERSION_MINIMUM=3.5";
+const OPTIONS: &str = "-G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_CXX_STANDARD=17 -DBUILD_TESTING=OFF -DCMAKE_POLICY_VERSION_MINIMUM=3.5 -DCMAKE_CXX_FLAGS=-fno-canonical-system-headers";
 const EDITED: &str = "absl/strings/ascii.cc";
 
 /// A patch that puts one line at the top of a file, whose first line now is `first`.
@@ -27,10 +27,11 @@ pub(crate) fn race() {
     kiln.write(
         "kiln.yaml",
         format!(
-            "nodes:
+            "params: {{export: OFF}}
+nodes:
   src: {{download: {{url: '{}', strip: 1}}}}
   patched: {{source: src, patch: patches/mark.patch}}
-  abseil: {{source: patched, cmake: {{options: {{CMAKE_CXX_STANDARD: 17, BUILD_TESTING: OFF}}}}}}
+  abseil: {{source: patched, cmake: {{options: {{CMAKE_CXX_STANDARD: 17, BUILD_TESTING: OFF, CMAKE_EXPORT_COMPILE_COMMANDS: '${{{{ export }}}}'}}}}}}
   app: {{source: ./app, deps: abseil, cmake: {{options: {{CMAKE_CXX_STANDARD: 17}}}}}}
   wheel: {{source: app, wheel: {{name: app, version: 1}}}}",
             tar.display()
@@ -62,15 +63,19 @@ pub(crate) fn race() {
     heading();
     edit(&kiln);
     edit(&hand);
-    let cold_kiln = || {
+    let cold_kiln = |flags: &str| {
         kiln.wipe("out ../cache").time("kiln build patched");
-        kiln.time(&format!("kiln build -j{JOBS} abseil"))
+        kiln.time(&format!("kiln build -j{JOBS} abseil {flags}"))
     };
     let cold_hand = || hand.wipe("build-abseil abseil-installed").time(&bash(&[&configure("abseil"), &make("abseil")]));
     run(
         "abseil with CMake, cold and traced",
         3,
-        &[("kiln", Some(&cold_kiln)), ("the same commands bare", Some(&cold_hand))],
+        &[
+            ("kiln", Some(&|| cold_kiln(""))),
+            ("the same commands bare", Some(&cold_hand)),
+            ("kiln with `compile_commands.json`", Some(&|| cold_kiln("-D export=ON"))),
+        ],
     );
 
     kiln.time(build);
@@ -90,6 +95,13 @@ pub(crate) fn race() {
             (
                 "ninja, install and pack by hand",
                 Some(&|| edited(&hand, &bash(&[&make("abseil"), &make("app"), pack]), "app-installed/bin/app")),
+            ),
+            (
+                "the same, installing into empty folders",
+                Some(&|| {
+                    let steps = ["rm -r abseil-installed app-installed", &make("abseil"), &make("app"), pack];
+                    edited(&hand, &bash(&steps), "app-installed/bin/app")
+                }),
             ),
             ("Bob", turn!(bob => edited(bob, bob_build, "dev/dist/app/1/workspace/bin/app"))),
         ],

@@ -194,7 +194,8 @@ impl<'a> Job<'a> {
         let first_key =
             pass.scans(self.id).map(|scans| pass.describe(self.id, scans, &self.pins.lock().unwrap()).key())?;
         loop {
-            let (attempt, began, kills_before) = (self.attempt(), Instant::now(), linux::out_of_memory_kills());
+            let (attempt, began) = (self.attempt(), Instant::now());
+            let kills_before = linux::out_of_memory_kills(Duration::from_millis(200));
             let outcome = attempt.resolve_pins().and_then(|()| {
                 // With fresh inputs or a new pin, it may be a hit after all.
                 let description = self.describe();
@@ -221,7 +222,8 @@ impl<'a> Job<'a> {
                 return Err(error);
             }
             self.announce(None);
-            let was_out_of_memory = attempt.runner.lost_a_process() && linux::out_of_memory_kills() > kills_before;
+            let was_out_of_memory =
+                attempt.runner.lost_a_process() && linux::out_of_memory_kills(Duration::ZERO) > kills_before;
             let next = if was_out_of_memory && self.grant.limit() > 1 {
                 self.grant.set_limit(self.grant.limit() / 2);
                 format!(

@@ -74,7 +74,7 @@ use Follow::{Always, If, Never, Unless};
 /// `fchmod`, `fchown` and `futimens` are not here. The file was seen when it was opened, its content stays as it is,
 /// and `tar` and `cp -p` would stop four times for each file.
 ///
-/// Every architecture has these, most frequent first. The newest have one number everywhere.
+/// Every architecture has these. The newest have one number everywhere.
 const COMMON: &[(c_long, Call)] = &[
     (SYS_openat, Open(at(0), 2)),
     (SYS_newfstatat, Stat(3)),

@@ -24,7 +24,7 @@ fn program(notifies: bool) -> Vec<sock_filter> {
 
     let mut program = vec![load(architecture), skip(BPF_JEQ, calls::ARCHITECTURE, 1, 0), foreign];
     program.extend([load(number), skip(BPF_JGE, calls::FOREIGN_NUMBERS, 0, 1), foreign]);
-    for (index, (number, call)) in calls::table().enumerate() {
+    let judge = |&(index, (number, call)): &(usize, &(c_long, Call))| {
         let stop = answer(if notifies && call.is_notified() {
             SECCOMP_RET_USER_NOTIF
         } else {
@@ -49,7 +49,15 @@ fn program(notifies: bool) -> Vec<sock_filter> {
             }
             _ => vec![stop],
         };
-        program.push(skip(BPF_JEQ, *number as u32, 0, body.len() as u8));
+        [skip(BPF_JEQ, *number as u32, 0, body.len() as u8)].into_iter().chain(body)
+    };
+    // The kernel tries the program on every call's number as it takes it, so the way through must be short.
+    let mut sorted: Vec<_> = calls::table().enumerate().collect();
+    sorted.sort_by_key(|(_, (number, _))| *number);
+    for group in sorted.chunks(sorted.len().isqrt()) {
+        let (_, (highest, _)) = group[group.len() - 1];
+        let body: Vec<_> = group.iter().flat_map(judge).chain([allow]).collect();
+        program.push(skip(BPF_JGT, *highest as u32, body.len() as u8, 0));
         program.extend(body);
     }
     program.push(allow);

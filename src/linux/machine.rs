@@ -1,6 +1,8 @@
 //! Facts about the machine, from `/proc` and the process's cgroup.
 
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 fn read(path: impl AsRef<Path>) -> String {
     std::fs::read_to_string(path).unwrap_or_default()
@@ -51,9 +53,12 @@ pub fn available_memory() -> u64 {
     memory_groups().iter().filter_map(left_in).chain(machine).min().unwrap_or(u64::MAX)
 }
 
-/// How many processes the kernel has killed for lack of memory since it started.
-pub fn out_of_memory_kills() -> u64 {
-    field(&read("/proc/vmstat"), "oom_kill").unwrap_or(0)
+/// How many processes the kernel had killed for lack of memory at most `age` ago. Asking is slow.
+pub fn out_of_memory_kills(age: Duration) -> u64 {
+    static LAST: Mutex<Option<(Instant, u64)>> = Mutex::new(None);
+    let mut last = LAST.lock().unwrap();
+    last.take_if(|(asked, _)| asked.elapsed() >= age);
+    last.get_or_insert_with(|| (Instant::now(), field(&read("/proc/vmstat"), "oom_kill").unwrap_or(0))).1
 }
 
 pub(super) fn resident_memory(pid: i32) -> u64 {
