@@ -64,8 +64,10 @@ impl Pass<'_> {
                 graph[id].edges.iter().any(|edge| must_wait[edge.to.index()] || graph[edge.to].always_runs);
         }
         let is_checked = |id: &NodeId| engine.options.only.is_empty() || engine.options.only.contains(id);
-        let ahead: Vec<NodeId> =
+        let mut ahead: Vec<NodeId> =
             order.iter().copied().filter(|&id| !must_wait[id.index()] && !graph[id].late).filter(is_checked).collect();
+        // In the order of the file, memory is read from front to back, and the first mistake is the one shown.
+        ahead.sort_unstable();
         if order.len() >= parallel::MANY {
             rayon::join(|| engine.workspace.preload(), || engine.last.preload());
         }

@@ -126,7 +126,7 @@ impl Pass<'_> {
         let needed = self.with_carried(asked.iter().copied().filter(|&id| self.has_outcome(id)));
         parallel::map::<_, _, Result<()>>(&needed, parallel::MANY, |&id| self.ensure(id))?;
 
-        parallel::map(order, parallel::MANY, |&id| {
+        parallel::map(&self.graph.ids().collect::<Vec<_>>(), parallel::MANY, |&id| {
             let name = &self.graph[id].name;
             if !self.has_outcome(id) || !workspace.holds_other(name, self.wanted(id)) {
                 return Ok(());

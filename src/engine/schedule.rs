@@ -119,6 +119,7 @@ impl Scheduler<'_> {
 
     fn decide_ready(&mut self) {
         while !self.ready.is_empty() && self.error.is_none() && !cancel::is_requested() {
+            self.ready.sort_unstable();
             let (pass, ready) = (self.pass, std::mem::take(&mut self.ready));
             let decisions: Vec<_> = parallel::map(&ready, parallel::MANY, |&id| pass.decide(id));
             for (id, decision) in ready.into_iter().zip(decisions) {

@@ -33,10 +33,8 @@ impl Workspace {
         Ok(digest)
     }
 
-    /// Reads the ledgers that every build needs, on this thread.
+    /// Reads the ledgers that every build needs, side by side.
     pub fn preload(&self) {
-        self.hashes.preload();
-        self.journal.preload();
-        self.mirrors.preload();
+        rayon::join(|| self.mirrors.preload(), || (self.hashes.preload(), self.journal.preload()));
     }
 }
