@@ -67,7 +67,10 @@ pub fn replace(path: &Path, scratch: &Path, bytes: &[u8]) -> Result<()> {
 
 /// Encodes a value followed by a CRC-32, so that a torn or damaged file reads as absent.
 pub fn seal(value: &impl Serialize) -> Vec<u8> {
-    let mut bytes = postcard::to_stdvec(value).expect("stored types have known lengths");
+    // Measuring first is cheaper than growing, for the tree of a large result.
+    let encoded = postcard::experimental::serialized_size(value)
+        .and_then(|size| postcard::to_extend(value, Vec::with_capacity(size + 4)));
+    let mut bytes = encoded.expect("stored types have known lengths");
     bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
     bytes
 }

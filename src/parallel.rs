@@ -18,17 +18,16 @@ pub fn node_pool(threads: usize) -> anyhow::Result<rayon::ThreadPool> {
 }
 
 /// Maps `items` in order, in parallel if there are at least `enough` of them.
-pub fn map<T: Sync, R: Send, C: FromIterator<R> + FromParallelIterator<R> + Send>(
+pub fn map<T: Sync, R: Send, C: FromIterator<R>>(
     items: &[T],
     enough: usize,
     work: impl Fn(&T) -> R + Sync + Send,
 ) -> C {
     if items.len() < enough {
-        items.iter().map(work).collect()
-    } else if RUNS_NODES.get() {
-        let outcome = std::thread::scope(|scope| scope.spawn(|| items.par_iter().map(work).collect()).join());
-        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    } else {
-        items.par_iter().map(work).collect()
+        return items.iter().map(work).collect();
     }
+    // Only into a plain list does rayon collect without a second copy.
+    let all = || items.par_iter().map(work).collect::<Vec<R>>();
+    let outcome = if RUNS_NODES.get() { std::thread::scope(|scope| scope.spawn(all).join()) } else { Ok(all()) };
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).into_iter().collect()
 }

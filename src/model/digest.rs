@@ -42,19 +42,27 @@ impl fmt::Debug for Digest {
 /// Hashes a sequence of fields so that no two sequences give the same input.
 ///
 /// Fields are gathered first, since BLAKE3 is several times faster on one long input than on many short ones.
-pub struct Hasher(Vec<u8>);
+pub struct Hasher {
+    gathered: Vec<u8>,
+    /// Has what was gathered earlier, once that has grown large.
+    earlier: Option<Box<blake3::Hasher>>,
+}
 
 impl Default for Hasher {
     fn default() -> Self {
-        Hasher(Vec::with_capacity(512))
+        Hasher { gathered: Vec::with_capacity(512), earlier: None }
     }
 }
 
 impl Hasher {
     pub fn field(&mut self, bytes: impl AsRef<[u8]>) -> &mut Self {
+        if self.gathered.len() > 1 << 20 {
+            self.earlier.get_or_insert_default().update(&self.gathered);
+            self.gathered.clear();
+        }
         let bytes = bytes.as_ref();
-        self.0.extend((bytes.len() as u32).to_le_bytes());
-        self.0.extend(bytes);
+        self.gathered.extend((bytes.len() as u32).to_le_bytes());
+        self.gathered.extend(bytes);
         self
     }
 
@@ -63,6 +71,9 @@ impl Hasher {
     }
 
     pub fn finish(&self) -> Digest {
-        Digest::of(&self.0)
+        match &self.earlier {
+            None => Digest::of(&self.gathered),
+            Some(earlier) => earlier.clone().update(&self.gathered).finalize().into(),
+        }
     }
 }

@@ -9,6 +9,8 @@ use globset::{GlobBuilder, GlobMatcher};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
+const WILDCARDS: &[u8] = b"*?[{";
+
 pub struct Pattern {
     pub text: String,
     /// The leading part that has no wildcard: the whole path, if there is none at all.
@@ -19,19 +21,21 @@ pub struct Pattern {
 
 impl Pattern {
     pub fn is_literal(text: &str) -> bool {
-        !text.starts_with('!') && !text.contains(['*', '?', '[', '{'])
+        !text.starts_with('!') && !text.bytes().any(|byte| WILDCARDS.contains(&byte))
     }
 
     pub fn new(text: &str) -> Result<Pattern> {
-        let parts: Vec<&str> = text.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
-        let (fixed, wild) =
-            parts.split_at(parts.iter().take_while(|part| !part.contains(['*', '?', '[', '{'])).count());
-        let glob = match wild {
-            [] => None,
-            _ => Some(GlobBuilder::new(&wild.join("/")).literal_separator(true).build()?.compile_matcher()),
+        let mut parts = text.split('/').filter(|part| !matches!(*part, "" | ".")).peekable();
+        let mut base = String::with_capacity(text.len());
+        while let Some(part) = parts.next_if(|part| !part.bytes().any(|byte| WILDCARDS.contains(&byte))) {
+            base.extend([if base.is_empty() && !text.starts_with('/') { "" } else { "/" }, part]);
+        }
+        base.extend((base.is_empty() && text.starts_with('/')).then_some('/'));
+        let glob = match parts.collect::<Vec<_>>().join("/") {
+            wild if wild.is_empty() => None,
+            wild => Some(GlobBuilder::new(&wild).literal_separator(true).build()?.compile_matcher()),
         };
-        let root = if text.starts_with('/') { "/" } else { "" };
-        Ok(Pattern { text: text.to_owned(), base: format!("{root}{}", fixed.join("/")), glob })
+        Ok(Pattern { text: text.to_owned(), base, glob })
     }
 
     pub fn has_wildcard(&self) -> bool {

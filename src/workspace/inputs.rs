@@ -124,6 +124,7 @@ impl Workspace {
         };
         let found: Result<_> =
             parallel::map(&paths, parallel::MANY, |path| self.describe(&within(path), path, None, false));
+        drop(paths);
         Ok(Scan { needs_index, ..Scan::new(found?) })
     }
 

@@ -8,6 +8,7 @@ use crate::disk;
 use crate::model::{Bytes, Digest, Map};
 use anyhow::{Context, Result};
 use crossbeam_utils::sync::ShardedLock;
+use postcard::experimental::serialized_size;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::hash::BuildHasher;
@@ -186,11 +187,12 @@ impl<V: Serialize + DeserializeOwned> Ledger<V> {
 
     /// For values that are cheap to work out again: they reach the file with the next write.
     pub fn note(&self, key: impl AsRef<[u8]>, value: &V) -> Result<()> {
-        let mut bytes = postcard::to_extend(value, vec![HERE])?;
-        if bytes.len() > LARGEST_HERE && self.writable {
+        let bytes = if serialized_size(value)? > LARGEST_HERE && self.writable {
             disk::replace(&self.apart(key.as_ref()), &self.path.with_extension("large"), &disk::seal(value))?;
-            bytes = vec![APART];
-        }
+            vec![APART]
+        } else {
+            postcard::to_extend(value, vec![HERE])?
+        };
         self.log().write().unwrap().append(key.as_ref(), &bytes);
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! What kiln last put in a folder, and how the folder differs from that now.
 
-use super::{Kind, Stamp, Stat};
+use super::{Kind, Stamp, Stat, Workspace};
 use crate::model::{Bytes, Digest, Item, Set};
 use crate::{disk, parallel};
 use serde::{Deserialize, Serialize};
@@ -96,14 +96,15 @@ impl Mirror {
     }
 
     /// One `stat` for each entry. Only those with a new stamp are read.
-    pub(super) fn survey(&mut self, folder: &Path) -> Survey {
+    pub(super) fn survey(&mut self, folder: &Path, workspace: &Workspace) -> Survey {
         let now = Stamp::now();
         // Looking up from a handle pays only for a tree of some size.
         let handle = (self.entries.len() >= parallel::MANY).then(|| std::fs::File::open(folder).ok()).flatten();
+        let within = folder.strip_prefix(workspace.project()).unwrap_or(folder);
         let findings: Vec<Finding> = parallel::map(&self.entries, parallel::MANY, |placed| {
             let stat = match &handle {
                 Some(handle) if !placed.path.is_empty() => Stat::at(handle, placed.path.as_path(), false),
-                _ => Stat::of(&placed.path.under(folder)),
+                _ => workspace.stat(&placed.path.under(within), false),
             };
             match stat {
                 Err(_) => (Found::Missing, None, Vec::new()),

@@ -63,7 +63,7 @@ impl Workspace {
         else {
             return Ok(Condition::Different);
         };
-        let survey = mirror.survey(&self.result_folder(node));
+        let survey = mirror.survey(&self.result_folder(node), self);
         if survey.renewed || survey.rewritten {
             self.mirrors.note(node, &mirror)?;
         }
@@ -119,7 +119,7 @@ impl Workspace {
             }
         });
         let survey = match is_there {
-            true => mirror.survey(&folder),
+            true => mirror.survey(&folder, self),
             false => Survey { found: vec![Found::Missing; mirror.entries.len()], ..Survey::default() },
         };
         self.rescue(node, &folder, &mirror, &survey, Strangers::Rescue)?;

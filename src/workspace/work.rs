@@ -179,7 +179,7 @@ impl WorkFolder<'_> {
 
     fn rescue_edits(&self) -> Result<()> {
         let Some(mut mirror) = self.read::<Mirror>(SOURCE) else { return Ok(()) };
-        let survey = mirror.survey(&self.source_path());
+        let survey = mirror.survey(&self.source_path(), self.workspace);
         self.workspace.rescue(self.node, &self.source_path(), &mirror, &survey, Strangers::Delete)
     }
 
@@ -193,7 +193,7 @@ impl WorkFolder<'_> {
                 Mirror { entries: vec![Placed::expected(b"", &Item::Folder)], ..Mirror::default() }
             }
         };
-        let survey = old.survey(&path);
+        let survey = old.survey(&path, self.workspace);
         let strangers = if keep_generated { Strangers::Keep } else { Strangers::Delete };
         self.workspace.rescue(self.node, &path, &old, &survey, strangers)?;
         // Until the run ends, changes to the copy are the build's and not a person's.
@@ -204,7 +204,7 @@ impl WorkFolder<'_> {
 
     /// Notes the state that a run left the copy in. Returns whether the run changed or removed a file of the source.
     pub fn release_source(&self, SourceCopy { path, mut mirror }: SourceCopy) -> Result<bool> {
-        let survey = mirror.survey(&path);
+        let survey = mirror.survey(&path, self.workspace);
         let is_altered = survey.found.iter().any(|found| *found != Found::Intact);
         if survey.found[0] != Found::Intact {
             return Ok(true);
