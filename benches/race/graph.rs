@@ -94,6 +94,9 @@ impl Graph {
     }
 }
 
+pub(crate) const COMMIT_ALL: &str =
+    "git init -q; git add -A; git -c user.name=bench -c user.email=bench@example.invalid -c gc.auto=0 commit -qm work";
+
 pub(crate) const TURBO: &str =
     "turbo run build --cache-dir=../cache --concurrency=2 --output-logs=none --no-update-notifier";
 
@@ -105,7 +108,7 @@ pub(crate) fn turbo_workspace(site: &Site, output: &str) {
         format!(r#"{{"tasks": {{"build": {{"dependsOn": ["^build"], "outputs": ["{output}"]}}}}}}"#),
     );
     site.write(".gitignore", format!("{}\n.turbo\n", output.trim_end_matches("/**")));
-    site.sh("git init -q; git add -A; git -c user.name=bench -c user.email=bench@example.invalid -c gc.auto=0 commit -qm work");
+    site.sh(COMMIT_ALL);
 }
 
 /// Makes a turn of a peer that may be missing.

@@ -4,6 +4,8 @@
 
 mod abseil;
 mod graph;
+#[path = "../../tests/e2e/nginx.rs"]
+mod nginx;
 mod ovtf;
 #[path = "../../tests/e2e/relay.rs"]
 #[expect(dead_code)]
@@ -22,7 +24,10 @@ const TABLES: &[(&str, fn())] = &[
     ("abseil", abseil::race),
     ("source", abseil::large_source),
     ("schedule", schedule::race),
-    ("wide", wide::measure),
+    ("shapes", wide::shapes),
+    ("nodes", wide::many_nodes),
+    ("files", wide::many_files),
+    ("kinds", wide::other_kinds_and_commands),
 ];
 
 fn main() {

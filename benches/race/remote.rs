@@ -2,8 +2,8 @@
 
 use crate::graph::{Graph, turn};
 use crate::relay::Relay;
-use crate::result;
 use crate::timing::{BAZEL, Site, heading, race as run};
+use crate::{nginx, result};
 use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
@@ -18,18 +18,8 @@ struct Nginx {
 impl Nginx {
     fn start() -> Option<Nginx> {
         let (site, port) = (Site::new(), TcpListener::bind("127.0.0.1:0").ok()?.local_addr().ok()?.port());
-        let here = site.dir.display();
-        let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-            .map(|name| format!("{name}_temp_path {here};"))
-            .concat();
-        site.write(
-            "conf",
-            format!(
-                "daemon off; master_process off; pid {here}/pid; events {{ worker_connections 1000; }}
-                http {{ access_log off; error_log /dev/null; sendfile on; client_max_body_size 0; {folders}
-                server {{ listen 127.0.0.1:{port}; root {here}/served; dav_methods PUT; create_full_put_path on; }} }}"
-            ),
-        );
+        let here = site.dir.display().to_string();
+        site.write("conf", nginx::configuration(&here, port, &format!("; {}", nginx::cache_in(&here))));
         let process = site.command(&format!("/usr/sbin/nginx -e stderr -c {here}/conf")).spawn().ok()?;
         let nginx = Nginx { process, port, _site: site };
         let listens = |_| {

@@ -47,20 +47,15 @@ impl Site {
         command
     }
 
-    /// How long a command takes, and its peak memory in bytes.
-    pub(crate) fn measure(&self, line: &str) -> (Duration, u64) {
+    pub(crate) fn time(&self, line: &str) -> Duration {
         let log = std::fs::File::create(self.root.join("log")).unwrap();
         let mut command = self.command(line);
         command.stdout(log.try_clone().unwrap()).stderr(log);
         let began = Instant::now();
-        let ended = wait4::Wait4::wait4(command.spawn().unwrap()).unwrap();
+        let status = command.status().unwrap();
         let took = began.elapsed();
-        assert!(ended.status.success(), "{line} failed:\n{}", self.log());
-        (took, ended.rusage.maxrss)
-    }
-
-    pub(crate) fn time(&self, line: &str) -> Duration {
-        self.measure(line).0
+        assert!(status.success(), "{line} failed:\n{}", self.log());
+        took
     }
 
     /// What the last timed command printed.

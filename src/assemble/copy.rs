@@ -6,28 +6,40 @@ use crate::model::{Bytes, Entry, Item, Map, Selection, Tree};
 use crate::workspace::elf;
 use anyhow::{Result, bail};
 
+/// Where an entry was picked.
+#[derive(Clone, Copy, PartialEq)]
+struct Origin<'a>(&'a Source, &'a Bytes);
+
+impl std::fmt::Display for Origin<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} in {}", self.1, called(self.0))
+    }
+}
+
 impl Assembler<'_> {
     pub fn copy(&self, rules: &[CopyRule]) -> Result<Tree> {
-        let mut origins: Map<Bytes, (String, bool)> = Map::default();
+        let sources = rules.iter().map(|rule| rule.from.as_ref().expect("the kind fills in `from`"));
+        let trees: Vec<_> = sources.map(|source| Ok((source, self.tree(source)?))).collect::<Result<_>>()?;
+        let mut origins: Map<Bytes, (Origin, bool)> = Map::default();
         let mut entries = Vec::new();
-        for rule in rules {
-            let mut picked = Vec::new();
-            for (entry, origin) in self.pick(rule)? {
+        for (rule, (source, tree)) in rules.iter().zip(&trees) {
+            let first = entries.len();
+            self.pick(rule, source, tree, |entry, origin| {
                 let is_folder = matches!(entry.item, Item::Folder);
-                match origins.insert(entry.path.clone(), (origin.clone(), is_folder)) {
-                    Some((first, was_folder)) if first != origin && !(is_folder && was_folder) => {
-                        bail!(
-                            "{} would come from both {first} and {origin}; exclude one with `!`, or `rename` it",
-                            entry.path
-                        )
-                    }
-                    _ => picked.push(entry),
+                if let Some((earlier, was_folder)) = origins.insert(entry.path.clone(), (origin, is_folder))
+                    && earlier != origin
+                    && !(is_folder && was_folder)
+                {
+                    let path = entry.path;
+                    bail!("{path} would come from both {earlier} and {origin}; exclude one with `!`, or `rename` it");
                 }
+                entries.push(entry);
+                Ok(())
+            })?;
+            if let Some(rpath) = &rule.rpath {
+                let picked = entries.split_off(first);
+                entries.extend(self.with_rpath(picked, rpath)?);
             }
-            entries.extend(match &rule.rpath {
-                Some(rpath) => self.with_rpath(picked, rpath)?,
-                None => picked,
-            });
         }
         // Of two rules that pick the same file, the later one counts.
         entries.reverse();
@@ -39,12 +51,16 @@ impl Assembler<'_> {
         Ok(tree)
     }
 
-    /// Each entry at its new path, with words for where it is from.
-    fn pick(&self, rule: &CopyRule) -> Result<Vec<(Entry, String)>> {
-        let source = rule.from.as_ref().expect("the kind fills in `from`");
-        let (tree, selection, whose) = (self.tree(source)?, Selection::new(&rule.files)?, called(source));
-        let picked = selection.pick(&tree, &whose)?;
-        let mut entries = Vec::with_capacity(picked.len());
+    /// Hands each entry, at its new path, to `take`.
+    fn pick<'a>(
+        &self,
+        rule: &CopyRule,
+        source: &'a Source,
+        tree: &'a Tree,
+        mut take: impl FnMut(Entry, Origin<'a>) -> Result<()>,
+    ) -> Result<()> {
+        let (selection, whose) = (Selection::new(&rule.files)?, called(source));
+        let picked = selection.pick(tree, &whose)?;
         for (pattern, entry) in &picked {
             let within = match (&rule.rename, Bytes::inside(&picked[0].1.path, &entry.path)) {
                 (None, _) => pattern.tail(&entry.path).into(),
@@ -53,15 +69,16 @@ impl Assembler<'_> {
                     bail!("`rename` needs one match, but both {} and {} match in {whose}", picked[0].1.path, entry.path)
                 }
             };
-            let (path, origin) = (Bytes::join(rule.to.as_bytes(), &within), format!("{} in {whose}", entry.path));
+            let (path, origin) = (Bytes::join(rule.to.as_bytes(), &within), Origin(source, &entry.path));
             match entry.item {
-                Item::Link(_) if rule.follow => entries.extend(
-                    self.followed(source, &entry.path, &path, 0)?.into_iter().map(|entry| (entry, origin.clone())),
-                ),
-                _ => entries.push((Entry { path, item: entry.item.clone() }, origin)),
+                Item::Link(_) if rule.follow => self
+                    .followed(source, &entry.path, &path, 0)?
+                    .into_iter()
+                    .try_for_each(|entry| take(entry, origin))?,
+                _ => take(Entry { path, item: entry.item.clone() }, origin)?,
             }
         }
-        Ok(entries)
+        Ok(())
     }
 
     fn with_rpath(&self, entries: Vec<Entry>, rpath: &str) -> Result<Vec<Entry>> {

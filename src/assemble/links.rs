@@ -17,6 +17,7 @@ impl Assembler<'_> {
         let (source, tree, real) = self.resolve(source, path)?;
         let item = if real.is_empty() { Item::Folder } else { tree.get(&real).expect("it was resolved").clone() };
         let mut entries = vec![Entry { path: name.clone(), item }];
+        entries.reserve_exact(tree.below(&real).len());
         for entry in tree.below(&real) {
             let name = Bytes::join(name, Bytes::inside(&real, &entry.path).expect("it is below"));
             match entry.item {

@@ -102,14 +102,20 @@ impl Assembler<'_> {
         wheel_tag::unfound_library(&binaries, &paths).inspect(|text| self.runner.log.note(text));
         let is_pure = binaries.is_empty() && tag.ends_with("-any");
 
+        let holds_project =
+            |file: &File| file.relocatable || file.pointers.as_ref().is_some_and(|pointers| pointers.ties);
+        let tie = files.iter().find(|(_, file)| holds_project(file)).map(|(path, _)| Bytes::from(*path));
+        // The zip's own list of files is about to take as much memory.
+        drop(entries);
+
         let mut zip = ZipWriter::new(BufWriter::with_capacity(
             disk::CHUNK,
             fs_err::File::create(target.join(format!("{name}-{}-{tag}.whl", wheel.version)))?,
         ));
         let mut record = String::new();
-        for Packed(part, lines, _) in &packed {
+        for Packed(part, lines, _) in packed {
             zip.merge_archive(ZipArchive::new(BufReader::with_capacity(disk::CHUNK, part))?)?;
-            record += lines;
+            record += &lines;
         }
         for (file, text) in metadata(wheel, &tag, is_pure) {
             record += &add(&mut zip, &format!("{dist_info}/{file}"), (false, 0), |member| {
@@ -120,9 +126,7 @@ impl Assembler<'_> {
             Ok(writeln!(member, "{record}{dist_info}/RECORD,,")?)
         })?;
         zip.finish()?.flush()?;
-        let holds_project =
-            |file: &File| file.relocatable || file.pointers.as_ref().is_some_and(|pointers| pointers.ties);
-        Ok(files.iter().find(|(_, file)| holds_project(file)).map(|(path, _)| Bytes::from(*path)))
+        Ok(tie)
     }
 
     fn pack(&self, batch: &[(&str, &File)]) -> Result<Packed> {

@@ -18,32 +18,32 @@ use anyhow::Result;
 use arguments::{Arguments, Command};
 use clap::Parser;
 use std::io::Write;
-use std::process::ExitCode;
 
 const FAILED: u8 = 1;
 const MISUSED: u8 = 2;
 
-pub fn main() -> ExitCode {
+/// Returns the exit status.
+pub fn main() -> u8 {
     let words: Vec<_> = std::env::args_os().collect();
     if words.get(1).is_some_and(|first| first == linux::SUPERVISOR) {
-        return if linux::supervise(&words[2..]).is_ok() { ExitCode::SUCCESS } else { FAILED.into() };
+        return if linux::supervise(&words[2..]).is_ok() { 0 } else { FAILED };
     }
     setup::complete_if_asked();
     let is_worker = words.get(1).is_some_and(|first| first == engine::WORKER);
     match if is_worker { engine::work().map(|()| 0) } else { run(Arguments::parse_from(words)) } {
-        Ok(status) => status.into(),
-        Err(error) if error.is::<Interrupted>() => cancel::EXIT_STATUS.into(),
+        Ok(status) => status,
+        Err(error) if error.is::<Interrupted>() => cancel::EXIT_STATUS,
         // The reader of an answer has had enough.
         Err(error)
             if error
                 .downcast_ref::<std::io::Error>()
                 .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) =>
         {
-            ExitCode::SUCCESS
+            0
         }
         Err(error) => {
             let _ = writeln!(std::io::stderr(), "error: {}", secrets::mask(&format!("{error:#}")));
-            if error.is::<Misuse>() { MISUSED } else { FAILED }.into()
+            if error.is::<Misuse>() { MISUSED } else { FAILED }
         }
     }
 }

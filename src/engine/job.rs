@@ -160,7 +160,13 @@ impl<'a> Job<'a> {
         );
         let visible = if works_on_trees { Vec::new() } else { pass.visible_to(id) };
         visible.iter().try_for_each(|&dep| pass.ensure(dep))?;
-        let (scans, pins) = (Scans::take(pass.engine.workspace, node)?, Mutex::new(pass.pins(id)?));
+        let (mut scans, pins) = (Scans::take(pass.engine.workspace, node)?, Mutex::new(pass.pins(id)?));
+        // A large folder that has not changed is held once.
+        for (scan, earlier) in scans.folders.iter_mut().zip(&pass.scans(id)?.folders) {
+            if (scan.digest, scan.needs_index) == (earlier.digest, earlier.needs_index) {
+                *scan = earlier.clone();
+            }
+        }
         let mut covered = pass.covered_by(id);
         covered.sort_unstable();
         Ok(Job { pass, id, node, plan, settings, log, grant, scans, pins, visible, covered, reason })

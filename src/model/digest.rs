@@ -1,10 +1,18 @@
 //! BLAKE3 digests.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use std::fmt;
 
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Digest(pub [u8; 32]);
+
+impl<'de> Deserialize<'de> for Digest {
+    /// postcard reads an array byte by byte, but a float as eight bytes at once, whatever they are.
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Digest, D::Error> {
+        let words = <[f64; 4]>::deserialize(deserializer)?.map(f64::to_le_bytes);
+        Ok(Digest(words.as_flattened().try_into().expect("four words are 32 bytes")))
+    }
+}
 
 impl Digest {
     pub fn of(bytes: &[u8]) -> Digest {
@@ -76,4 +84,21 @@ impl Hasher {
             Some(earlier) => earlier.clone().update(&self.gathered).finalize().into(),
         }
     }
+}
+
+#[test]
+fn any_digest_is_read_back_as_it_was_written() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..1000 {
+        // Mostly bytes that make a float a NaN.
+        let digest = Digest(std::array::from_fn(|_| [0xFF, 0x7F, 0xF0, random.u8(..)][random.usize(..4)]));
+        assert_eq!(postcard::from_bytes(&postcard::to_stdvec(&digest).unwrap()), Ok(digest));
+    }
+}
+
+#[test]
+fn a_long_sequence_hashes_as_one_input() {
+    let (mut hasher, field) = (Hasher::default(), [7; 100_000]);
+    (0..30).for_each(|_| _ = hasher.field(field));
+    assert_eq!(hasher.finish(), Digest::of(&[&100_000u32.to_le_bytes()[..], &field].concat().repeat(30)));
 }

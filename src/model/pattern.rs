@@ -91,7 +91,7 @@ impl Selection {
     }
 
     /// The entries that each pattern covers, in the order of the patterns. `whose` names the tree in the error.
-    pub fn pick<'a>(&'a self, tree: &'a Tree, whose: &str) -> Result<Vec<(&'a Pattern, &'a Entry)>> {
+    pub fn pick<'t>(&self, tree: &'t Tree, whose: &str) -> Result<Vec<(&Pattern, &'t Entry)>> {
         let mut picked = Vec::new();
         for pattern in &self.included {
             let before = picked.len();

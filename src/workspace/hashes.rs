@@ -8,9 +8,13 @@ use std::io;
 use std::path::Path;
 
 impl Workspace {
+    fn project_handle(&self) -> &std::fs::File {
+        &self.project_handles[rayon::current_thread_index().unwrap_or(0) % self.project_handles.len()]
+    }
+
     /// A relative path starts at the project.
     pub fn stat(&self, path: &Path, follow: bool) -> io::Result<Stat> {
-        Stat::at(&self.project_handle, if path.as_os_str().is_empty() { Path::new(".") } else { path }, follow)
+        Stat::at(self.project_handle(), if path.as_os_str().is_empty() { Path::new(".") } else { path }, follow)
     }
 
     /// The digest of the regular file at `path`, whose stamp was just taken.
@@ -21,7 +25,7 @@ impl Workspace {
         }
         let is_settled = stamp.is_settled(Stamp::now());
         let file = rustix::fs::openat(
-            &self.project_handle,
+            self.project_handle(),
             path,
             OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK,
             Mode::empty(),

@@ -43,8 +43,9 @@ const STATE_FORMAT: &str = "state/1";
 
 pub struct Workspace {
     project: Utf8PathBuf,
-    /// Relative paths are looked up from here, which spares the kernel the way down to it.
-    project_handle: std::fs::File,
+    /// Relative paths are looked up from here, which spares the kernel the way down to it. Threads that
+    /// shared one handle would fight over its count of users.
+    project_handles: [std::fs::File; 4],
     out: PathBuf,
     /// The cache's real path, which is never part of an input.
     cache: PathBuf,
@@ -102,9 +103,10 @@ impl Workspace {
         let out = project.as_std_path().join("out");
         let state = |name| Self::state_file(project, name);
         let writable = lock.is_some();
+        let open = || std::fs::File::open(project).with_context(|| format!("cannot open {project}"));
         Ok(Workspace {
             project: project.to_owned(),
-            project_handle: std::fs::File::open(project).with_context(|| format!("cannot open {project}"))?,
+            project_handles: [open()?, open()?, open()?, open()?],
             cache: cache.canonicalize().unwrap_or_else(|_| cache.to_owned()),
             relocator: relocate::Relocator::new(project.as_str()),
             hashes: Ledger::new(state("hashes"), writable),

@@ -318,3 +318,15 @@ fn after_any_history_incremental_equals_clean() {
     }
     assert!(incremental >= steps / 4, "only {incremental} of {steps} builds were incremental");
 }
+
+#[test]
+fn gcc_keeps_system_paths_as_they_are_unless_a_clang_tool_may_see_the_flag() {
+    let project = project();
+    let has_flag =
+        || (project.build(""), project.read("out/.kiln/work/app/build/build.ninja")).1.contains("-fno-canonical");
+    assert!(has_flag());
+    for (name, value) in [("CMAKE_EXPORT_COMPILE_COMMANDS", "ON"), ("CMAKE_C_CLANG_TIDY", "true")] {
+        project.write("src/CMakeLists.txt", &LISTS.replace("option(", &format!("set({name} {value})\noption(")));
+        assert!(!has_flag(), "with {name}");
+    }
+}

@@ -43,6 +43,11 @@ fn furnished() -> Project {
         .write("patches/news.patch", "--- /dev/null\n+++ b/NEWS\n@@ -0,0 +1 @@\n+Patched\n")
         .write("prebuilt/include/greet.h", "")
         .write("python/greet/__init__.py", "def main(): pass\n")
+        .write("module.c", "#include <Python.h>\nPyObject *PyInit__native(void) { return NULL; }\n")
+        .write_program(
+            "autotools/configure",
+            "#!/bin/sh\nprintf 'install:\\n\\t$(CC) $(CFLAGS) -xc -c /dev/null -o %s/a.o' \"${1#*=}\" > Makefile",
+        )
         .write("tool/BUILD", "")
         .write("docker/Dockerfile", "FROM scratch\n");
     project

@@ -19,6 +19,7 @@ mod git;
 mod histories;
 mod keys;
 mod mistakes;
+mod nginx;
 mod ovtf;
 mod patches;
 mod processes;

@@ -1,6 +1,7 @@
 //! Real MinIO, nginx and buildbox-casd on loopback. Each ends with its test, and is reached through a relay.
 
 use crate::harness::{Project, Started, eventually};
+use crate::nginx;
 use crate::relay::Relay;
 use crate::servers::free_port;
 use std::process::Stdio;
@@ -49,24 +50,21 @@ pub(crate) fn minio(project: &Project) -> Service {
 /// `server` is the inside of nginx's `server` block, after `listen ADDRESS`.
 pub(crate) fn nginx_with(project: &Project, server: &str) -> Service {
     let port = free_port();
-    let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-        .map(|name| format!("{name}_temp_path @ROOT@/nginx;"))
-        .concat();
-    project.write(
-        "../nginx/conf",
-        &format!(
-            "daemon off; master_process off; pid @ROOT@/nginx/pid; events {{}}
-            http {{ access_log off; client_max_body_size 0; {folders} server {{ listen 127.0.0.1:{port} {server} }} }}"
-        ),
-    );
+    project.write("../nginx/conf", &nginx::configuration("@ROOT@/nginx", port, server));
     let (relay, _process) = start(project, port, "exec /usr/sbin/nginx -e stderr -c @ROOT@/nginx/conf");
     Service { relay, project: project.clone(), _process }
 }
 
+/// Makes `@ROOT@/certificate` and `@ROOT@/key`, and returns what has nginx use them.
+pub(crate) fn certificate(project: &Project) -> &'static str {
+    project.sh("cd @ROOT@; openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out certificate -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE");
+    "ssl_certificate @ROOT@/certificate; ssl_certificate_key @ROOT@/key;"
+}
+
 pub(crate) fn nginx(project: &Project) -> Service {
     project.write("../logins", "tester:{PLAIN}nginx-password\n");
-    let server = "; root @ROOT@/served; dav_methods PUT; create_full_put_path on; auth_basic cache; auth_basic_user_file @ROOT@/logins;";
-    let service = nginx_with(project, server);
+    let server = format!("; {} auth_basic cache; auth_basic_user_file @ROOT@/logins;", nginx::cache_in("@ROOT@"));
+    let service = nginx_with(project, &server);
     let url = format!("http://tester:nginx-password@127.0.0.1:{}/some/folder", service.relay.port);
     Service { project: project.with("KILN_REMOTE_CACHE", url), ..service }
 }

@@ -103,6 +103,16 @@ fn nginx_is_a_shared_cache() {
 }
 
 #[test]
+fn https_takes_only_a_trusted_certificate() {
+    let project = project();
+    let server = format!("ssl; {} {}", services::certificate(&project), crate::nginx::cache_in("@ROOT@"));
+    let service = services::nginx_with(&project, &server);
+    let project = project.with("KILN_REMOTE_CACHE", format!("https://127.0.0.1:{}", service.relay.port));
+    suite(&project.with("SSL_CERT_FILE", "@ROOT@/certificate"), Some(&service.relay));
+    warns_once(fresh_runner(&project).build("big").ran("big"), "certificate");
+}
+
+#[test]
 fn buildbox_is_a_shared_cache() {
     let service = services::buildbox(&project());
     suite(&service.project, Some(&service.relay));

@@ -435,3 +435,15 @@ fn an_empty_result_that_was_installed_elsewhere_is_pointed_out() {
     let project = script("mkdir @ROOT@/prefix; touch @ROOT@/prefix/lib");
     project.build("").says(&project.fill("its result is empty, but it made @ROOT@/prefix/lib"));
 }
+
+#[test]
+fn a_path_that_was_read_is_followed_anew_once_it_is_a_link() {
+    let project = script(
+        "cd $KILN_WORK; mkdir d; touch f d/g; cat f d/g
+ln -sf @ROOT@/one f; mv d e; ln -s @ROOT@/folder d; cat f d/g > $out/f",
+    );
+    project.write("../one", "1").write("../folder/g", "2").build("");
+    project.write("../one", "3").build("").ran("a");
+    project.write("../folder/g", "4").build("").ran("a");
+    assert_eq!(project.read("out/a/f"), "34");
+}

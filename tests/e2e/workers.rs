@@ -108,11 +108,11 @@ fn failures_timeouts_lost_connections_and_interrupts_end_as_they_should() {
 #[test]
 fn tls_and_a_token_get_through_a_gateway() {
     let (service, project) = cluster("nodes: {a: {run: 'echo made > \"$out/f\"'}}");
-    project.sh("cd @ROOT@; openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out certificate -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE");
+    let certificate = services::certificate(&project);
     let gateway = services::nginx_with(
         &project,
         &format!(
-            "ssl http2; ssl_certificate @ROOT@/certificate; ssl_certificate_key @ROOT@/key;
+            "ssl http2; {certificate}
             ssl_verify_client optional_no_ca; if ($ssl_client_verify = NONE) {{ return 403; }}
             location / {{ if ($http_authorization != 'Bearer the-right-token') {{ return 401; }} grpc_pass 127.0.0.1:{}; }}",
             service.relay.port
