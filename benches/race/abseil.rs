@@ -45,6 +45,8 @@ nodes:
         hand.dir.eq(&site.dir).then(|| site.write(&format!("abseil/{EDITED}"), format!("{line}\n{original}")));
     };
     let edited = |site: &Site, line: &str, program: &str| {
+        // `cmake --install` cuts times to whole seconds, so by hand a quick second edit would go unnoticed.
+        std::thread::sleep(std::time::Duration::from_millis(1100));
         edit(site);
         let took = site.time(line);
         assert_eq!(site.sh(program), format!("A {}", marks.get()));
@@ -56,7 +58,8 @@ nodes:
             "cmake -S {name} -B build-{name} {OPTIONS} -DCMAKE_INSTALL_PREFIX=$PWD/{name}-installed -DCMAKE_PREFIX_PATH=$PWD/abseil-installed"
         )
     };
-    let pack = "cd app-installed; gzip -c bin/app > ../app.gz";
+    let zip = format!("{} -I -m zipfile -c", hand.sh("python3 -c 'import sys; print(sys.executable)'"));
+    let pack = &format!("cd app-installed; {zip} ../app.whl bin");
     let bash = |steps: &[&str]| format!("bash -ec '{}'", steps.join("; "));
     let build = &format!("kiln build -j{JOBS} wheel app");
 
@@ -68,28 +71,24 @@ nodes:
         kiln.time(&format!("kiln build -j{JOBS} abseil {flags}"))
     };
     let cold_hand = || hand.wipe("build-abseil abseil-installed").time(&bash(&[&configure("abseil"), &make("abseil")]));
-    run(
-        "abseil with CMake, cold and traced",
-        3,
-        &[
-            ("kiln", Some(&|| cold_kiln(""))),
-            ("the same commands bare", Some(&cold_hand)),
-            ("kiln with `compile_commands.json`", Some(&|| cold_kiln("-D export=ON"))),
-        ],
-    );
+    for (work, flags, rounds) in
+        [("abseil with `compile_commands.json`, cold", "-D export=ON", 1), ("abseil with CMake, cold", "", 5)]
+    {
+        run(work, rounds, &[("kiln", Some(&|| cold_kiln(flags))), ("the same commands bare", Some(&cold_hand))]);
+    }
 
     kiln.time(build);
     hand.time(&bash(&[&configure("app"), &make("app")]));
     let bob_build = &format!("bob dev wheel -j{JOBS}");
     if let Some(bob) = &bob {
-        write_bob_recipes(bob);
+        write_bob_recipes(bob, &zip);
         edit(bob);
         bob.time(bob_build);
     }
     let incremental = || edited(&kiln, build, "out/app/bin/app");
     run(
         "one line of a patch, through abseil, a dependant and a wheel",
-        7,
+        15,
         &[
             ("kiln", Some(&incremental)),
             (
@@ -114,7 +113,7 @@ nodes:
 }
 
 /// Bob's quickest way: the patch is a source, and only what it changes is written into a kept copy.
-fn write_bob_recipes(site: &Site) {
+fn write_bob_recipes(site: &Site, zip: &str) {
     site.write("config.yaml", "bobMinimumVersion: '0.25'\n");
     site.write("default.yaml", "whitelist: [PATH]\n");
     let cmake = format!(
@@ -139,7 +138,7 @@ fn write_bob_recipes(site: &Site) {
     recipe("app", &format!("depends: [abseil]\ncheckoutSCM: {}", import("app", ".")), "source=$1");
     site.write(
         "recipes/wheel.yaml",
-        "root: true\ndepends: [app]\nbuildScript: gzip -c $2/bin/app > app.gz\npackageScript: cp $1/app.gz .\n",
+        format!("root: true\ndepends: [app]\nbuildScript: {zip} app.whl $2/bin\npackageScript: cp $1/app.whl .\n"),
     );
 }
 
