@@ -1,7 +1,7 @@
 //! Turns a `cc` plan into steps, once its files and its compiler are known.
 
 use super::job::{Attempt, Job};
-use super::steps::Site;
+use super::site::Site;
 use crate::exec::{Command, Environment};
 use crate::model::plan::{Commands, Compile, Keep, Parallelism, Product, Role, Step};
 use crate::model::{Bytes, Item, Selection, Set, Tree};

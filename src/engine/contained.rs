@@ -1,7 +1,7 @@
 //! Builds images, and runs scripts in them. Neither is traced: the image's id and the mounts are the whole host.
 
 use super::job::{Attempt, Job};
-use super::steps::Site;
+use super::site::Site;
 use crate::exec::container::{Contained, ContainerEngine};
 use crate::fetch::{Subject, image};
 use crate::model::plan::{Container, Image, Step};

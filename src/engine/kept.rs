@@ -2,7 +2,7 @@
 
 use super::job::{Attempt, Job};
 use super::memo::{MEMO, Memo, Remembered, is_kept, is_watched};
-use super::steps::Site;
+use super::site::Site;
 use crate::disk;
 use crate::exec::trace::{Trace, Use};
 use crate::model::plan::{Action, Parallelism, Role, Source, Step};

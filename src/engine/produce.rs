@@ -2,7 +2,7 @@
 
 use super::job::{Attempt, Job};
 use super::present::link_digest;
-use super::steps::Site;
+use super::site::Site;
 use crate::assemble::Assembler;
 use crate::fetch::{Fetcher, Pin, Subject, finish_venv};
 use crate::model::plan::{Action, Git, Source, Step, Venv, Written, result_path};

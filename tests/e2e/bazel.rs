@@ -2,16 +2,19 @@
 
 use crate::harness::Project;
 
-fn workspace(pipeline: &str, folder: &str) -> Project {
-    let project = Project::new(pipeline);
+/// A workspace that needs no network.
+pub(crate) fn write_workspace(project: &Project, folder: &str) {
     project.copy_in("graphs/ovtf/bridge/op/third_party", &format!("{folder}/third_party"));
-    project.write(
+    project.write(&format!("{folder}/.bazelignore"), "third_party\n").write(
         &format!("{folder}/WORKSPACE"),
         "[local_repository(name = name, path = 'third_party/' + name) for name in ['rules_cc', 'rules_java']]",
     );
-    project
-        .write(&format!("{folder}/.bazelignore"), "third_party\n")
-        .write(&format!("{folder}/main.c"), "int value(void);\nint main(void) { return value(); }");
+}
+
+fn workspace(pipeline: &str, folder: &str) -> Project {
+    let project = Project::new(pipeline);
+    write_workspace(&project, folder);
+    project.write(&format!("{folder}/main.c"), "int value(void);\nint main(void) { return value(); }");
     project.write(&format!("{folder}/value.c"), "int value(void) { return 3; }");
     project.write(
         &format!("{folder}/BUILD"),

@@ -5,13 +5,14 @@
 //! | block | is |
 //! |---|---|
 //! | `yaml` | written to `kiln.yaml`, and built unless an `sh` block follows |
-//! | `yaml check` | only checked, since it needs a network, Bazel or a container engine |
 //! | `yaml` or `jinja` that starts with `# PATH` | written to that path, for a later block to use |
 //! | `sh` | run |
 //! | `text` | lines that the `sh` block before it must have printed |
 //! | `sh repository` | only looked for in the repository, since it would build kiln or run these tests |
 
+use crate::containers::with_podman;
 use crate::harness::{KILN, Project, REPOSITORY};
+use crate::python::{publish, with_local_index};
 use serde_json::Value;
 use std::path::Path;
 
@@ -48,8 +49,20 @@ fn furnished() -> Project {
             "autotools/configure",
             "#!/bin/sh\nprintf 'install:\\n\\t$(CC) $(CFLAGS) -xc -c /dev/null -o %s/a.o' \"${1#*=}\" > Makefile",
         )
-        .write("tool/BUILD", "")
-        .write("docker/Dockerfile", "FROM scratch\n");
+        .write("tool/BUILD", "genrule(name = 'tool', outs = ['bin/tool'], cmd = 'touch $@')");
+    project
+}
+
+/// With stand-ins on this machine for the servers, packages and images that the examples name.
+fn connected() -> Project {
+    let project =
+        with_local_index(with_podman(furnished(), "base", &[])).with("KILN_MIRRORS", "https://example.com/=@ROOT@/");
+    crate::git::commit(&project, "lib.git", "one");
+    project.sh("git -C ../lib.git tag v1.2; tar -czf ../sdk-1.0.tar.gz prebuilt");
+    publish(&project, "numpy", "2.1.3", "");
+    publish(&project, "pytest", "1.0", "");
+    crate::bazel::write_workspace(&project, "tool");
+    project.write("docker/Dockerfile", "FROM localhost/base\nARG VERSION\nRUN echo $VERSION > /etc/os-release\n");
     project
 }
 
@@ -63,9 +76,9 @@ fn run_examples(path: &str, project: &Project) {
         let file = text.strip_prefix("# ").and_then(|rest| rest.split_once('\n'));
         match (label, file) {
             ("yaml" | "jinja", Some((name, content))) => _ = project.write(name, &format!("{content}\n")),
-            ("yaml" | "yaml check", None) => {
+            ("yaml", None) => {
                 project.write("kiln.yaml", &format!("{text}\n")).kiln("check").exits(0);
-                if label == "yaml" && !matches!(blocks.get(index + 1), Some(("sh", _))) {
+                if !matches!(blocks.get(index + 1), Some(("sh", _))) {
                     project.build("");
                 }
             }
@@ -93,7 +106,7 @@ fn the_tutorial_works() {
 
 #[test]
 fn the_examples_of_pipelines_work() {
-    run_examples("docs/pipeline.md", &furnished());
+    run_examples("docs/pipeline.md", &connected());
 }
 
 #[test]
@@ -133,6 +146,25 @@ fn every_command_is_in_the_manual() {
         let listed = help.split_once("Commands:\n").unwrap().1.lines().map_while(|line| line.split_whitespace().next());
         for command in listed.filter(|&command| command != "help") {
             assert!(manual.contains(&format!("kiln {parent}{command}")), "the docs lack `kiln {parent}{command}`");
+        }
+    }
+}
+
+#[test]
+fn each_module_uses_only_those_above_it_in_the_architecture() {
+    let page = page("docs/architecture.md");
+    let rows = page.lines().filter_map(|line| line.strip_prefix("| `")?.split_once("` |"));
+    let modules: Vec<&str> = rows.flat_map(|(names, _)| names.split("`, `")).collect();
+    for entry in walkdir::WalkDir::new(format!("{REPOSITORY}/src")).into_iter().map(Result::unwrap) {
+        let path = entry.path().strip_prefix(REPOSITORY).unwrap().to_str().unwrap();
+        if !path.ends_with(".rs") || ["src/lib.rs", "src/main.rs"].contains(&path) {
+            continue;
+        }
+        let own = modules.iter().position(|module| Some(*module) == path.split(['/', '.']).nth(1)).unwrap();
+        for used in self::page(path).split("crate::").skip(1) {
+            let named =
+                used.strip_prefix('{').map_or_else(|| used.split([':', ';']).next(), |list| list.split('}').next());
+            assert!(named.unwrap().split(", ").all(|name| modules[..=own].contains(&name)), "{path} uses {named:?}");
         }
     }
 }
