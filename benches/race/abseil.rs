@@ -5,7 +5,8 @@ use crate::timing::{JOBS, Site, heading, locate, race as run, real_source};
 use std::cell::Cell;
 
 const OPTIONS: &str = "-G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_INSTALL_LIBDIR=lib -DCMAKE_CXX_STANDARD=17 -DBUILD_TESTING=OFF -DCMAKE_POLICY_VERSION_MINIMUM=3.5 -DCMAKE_CXX_FLAGS=-fno-canonical-system-headers";
-const EDITED: &str = "absl/strings/ascii.cc";
+/// By the time that they take to compile, the first is in the middle of abseil's files, and the second near the bottom.
+const EDITED: [&str; 2] = ["absl/strings/str_split.cc", "absl/strings/ascii.cc"];
 
 /// A patch that puts one line at the top of a file, whose first line now is `first`.
 fn patch(file: &str, first: &str, line: &str) -> String {
@@ -15,7 +16,7 @@ fn patch(file: &str, first: &str, line: &str) -> String {
 fn with_sources(tar: &std::path::Path) -> Site {
     let site = Site::new();
     site.sh(&format!("mkdir abseil; tar -xf '{}' -C abseil --strip-components=1", tar.display()));
-    site.write("app/main.cc", "#include <absl/strings/ascii.h>\n#include <cstdio>\nextern int mark;\nint main() { std::printf(\"%s %d\", absl::AsciiStrToUpper(\"a\").c_str(), mark); }\n");
+    site.write("app/main.cc", "#include <absl/strings/ascii.h>\n#include <cstdio>\nextern int mark0, mark1;\nint main() { std::printf(\"%s %d %d\", absl::AsciiStrToUpper(\"a\").c_str(), mark0, mark1); }\n");
     let lists = "cmake_minimum_required(VERSION 3.16)\nproject(app CXX)\nfind_package(absl REQUIRED)\nadd_executable(app main.cc)\ntarget_link_libraries(app absl::strings)\ninstall(TARGETS app)\n";
     site.write("app/CMakeLists.txt", lists);
     site
@@ -30,26 +31,26 @@ pub(crate) fn race() {
             "params: {{export: OFF}}
 nodes:
   src: {{download: {{url: '{}', strip: 1}}}}
-  patched: {{source: src, patch: patches/mark.patch}}
+  patched: {{source: src, patch: patches}}
   abseil: {{source: patched, cmake: {{options: {{CMAKE_CXX_STANDARD: 17, BUILD_TESTING: OFF, CMAKE_EXPORT_COMPILE_COMMANDS: '${{{{ export }}}}'}}}}}}
   app: {{source: ./app, deps: abseil, cmake: {{options: {{CMAKE_CXX_STANDARD: 17}}}}}}
   wheel: {{source: app, wheel: {{name: app, version: 1}}}}",
             tar.display()
         ),
     );
-    let original = hand.read(&format!("abseil/{EDITED}"));
+    let originals = EDITED.map(|file| hand.read(&format!("abseil/{file}")));
     let marks = Cell::new(0);
-    let edit = |site: &Site| {
-        let line = format!("int mark = {};", marks.replace(marks.get() + 1) + 1);
-        site.write("patches/mark.patch", patch(EDITED, original.lines().next().unwrap(), &line));
-        hand.dir.eq(&site.dir).then(|| site.write(&format!("abseil/{EDITED}"), format!("{line}\n{original}")));
+    let edit = |site: &Site, file: usize| {
+        let (line, original) = (format!("int mark{file} = {};", marks.replace(marks.get() + 1) + 1), &originals[file]);
+        site.write(&format!("patches/{file}.patch"), patch(EDITED[file], original.lines().next().unwrap(), &line));
+        hand.dir.eq(&site.dir).then(|| site.write(&format!("abseil/{}", EDITED[file]), format!("{line}\n{original}")));
     };
-    let edited = |site: &Site, line: &str, program: &str| {
+    let edited = |site: &Site, file: usize, line: &str, program: &str| {
         // `cmake --install` cuts times to whole seconds, so by hand a quick second edit would go unnoticed.
         std::thread::sleep(std::time::Duration::from_millis(1100));
-        edit(site);
+        edit(site, file);
         let took = site.time(line);
-        assert_eq!(site.sh(program), format!("A {}", marks.get()));
+        assert_eq!(site.sh(program).split(' ').nth(1 + file), Some(&*marks.get().to_string()));
         took
     };
     let make = |name: &str| format!("cmake --build build-{name} -j{JOBS}; cmake --install build-{name}");
@@ -64,8 +65,7 @@ nodes:
     let build = &format!("kiln build -j{JOBS} wheel app");
 
     heading();
-    edit(&kiln);
-    edit(&hand);
+    [&kiln, &hand].into_iter().chain(&bob).for_each(|site| (0..EDITED.len()).for_each(|file| edit(site, file)));
     let cold_kiln = |flags: &str| {
         kiln.wipe("out ../cache").time("kiln build patched");
         kiln.time(&format!("kiln build -j{JOBS} abseil {flags}"))
@@ -82,34 +82,28 @@ nodes:
     let bob_build = &format!("bob dev wheel -j{JOBS}");
     if let Some(bob) = &bob {
         write_bob_recipes(bob, &zip);
-        edit(bob);
         bob.time(bob_build);
     }
-    let incremental = || edited(&kiln, build, "out/app/bin/app");
-    run(
-        "one line of a patch, through abseil, a dependant and a wheel",
-        15,
-        &[
-            ("kiln", Some(&incremental)),
-            (
-                "ninja, install and pack by hand",
-                Some(&|| edited(&hand, &bash(&[&make("abseil"), &make("app"), pack]), "app-installed/bin/app")),
-            ),
-            (
-                "the same, installing into empty folders",
-                Some(&|| {
-                    let steps = ["rm -r abseil-installed app-installed", &make("abseil"), &make("app"), pack];
-                    edited(&hand, &bash(&steps), "app-installed/bin/app")
-                }),
-            ),
-            ("Bob", turn!(bob => edited(bob, bob_build, "dev/dist/app/1/workspace/bin/app"))),
-        ],
-    );
-    let clean = || {
-        kiln.time("kiln clean --work");
-        edited(&kiln, build, "out/app/bin/app")
+    let incremental = |file| edited(&kiln, file, build, "out/app/bin/app");
+    let by_hand = |file, first| {
+        edited(&hand, file, &bash(&[first, &make("abseil"), &make("app"), pack]), "app-installed/bin/app")
     };
-    run("the same", 1, &[("kiln", Some(&incremental)), ("kiln without its work folders", Some(&clean))]);
+    for (file, work) in
+        ["one line of a patch to a file of middling size", "the same, to a small file"].into_iter().enumerate()
+    {
+        run(
+            work,
+            11,
+            &[
+                ("kiln", Some(&|| incremental(file))),
+                ("ninja, install and pack by hand", Some(&|| by_hand(file, "true"))),
+                ("the same into empty folders", Some(&|| by_hand(file, "rm -r abseil-installed app-installed"))),
+                ("Bob", turn!(bob => edited(bob, file, bob_build, "dev/dist/app/1/workspace/bin/app"))),
+            ],
+        );
+    }
+    let clean = || (kiln.time("kiln clean --work"), incremental(0)).1;
+    run("the middling file", 1, &[("kiln", Some(&|| incremental(0))), ("kiln without its work folders", Some(&clean))]);
 }
 
 /// Bob's quickest way: the patch is a source, and only what it changes is written into a kept copy.
@@ -127,8 +121,15 @@ fn write_bob_recipes(site: &Site, zip: &str) {
         site.write(&format!("recipes/{name}.yaml"), text);
     };
     let import = |folder: &str, to: &str| format!("{{scm: import, url: {folder}, dir: {to}}}");
+    let apply = |(number, file)| {
+        format!(
+            "patch -o patched $1/abseil/{file} $1/patches/{number}.patch; cmp -s patched src/{file} || cp patched src/{file}"
+        )
+    };
     let patched = format!(
-        "source=$PWD/src; rsync -a --exclude /{EDITED} $1/abseil/ src; patch -o patched $1/abseil/{EDITED} $1/patches/mark.patch; cmp -s patched src/{EDITED} || cp patched src/{EDITED}"
+        "source=$PWD/src; rsync -a --exclude /{} $1/abseil/ src; {}",
+        EDITED.join(" --exclude /"),
+        EDITED.into_iter().enumerate().map(apply).collect::<Vec<_>>().join("; ")
     );
     recipe(
         "abseil",

@@ -438,12 +438,21 @@ fn an_empty_result_that_was_installed_elsewhere_is_pointed_out() {
 
 #[test]
 fn a_path_that_was_read_is_followed_anew_once_it_is_a_link() {
-    let project = script(
-        "cd $KILN_WORK; mkdir d; touch f d/g; cat f d/g
-ln -sf @ROOT@/one f; mv d e; ln -s @ROOT@/folder d; cat f d/g > $out/f",
-    );
-    project.write("../one", "1").write("../folder/g", "2").build("");
-    project.write("../one", "3").build("").ran("a");
-    project.write("../folder/g", "4").build("").ran("a");
-    assert_eq!(project.read("out/a/f"), "34");
+    // `d/f` is looked at, and then leads to `@ROOT@/folder/f` by each way that there is.
+    let ways = [
+        "ln -sf $to/f $d/f",
+        "rm -f $d/f; ln -s $to/f $d/f",
+        "ln -s $to/f $d/g; mv $d/g $d/f",
+        "ln -s $to/f $d/g; ln -Pf $d/g $d/f",
+        "mv $d $d.old; ln -s $to $d",
+        "rm -r $d; ln -s $to $d",
+        "rm -r $d; mkdir $d.new; ln -s $to/f $d.new; mv $d.new $d; ls $d/",
+    ];
+    for (way, first) in ways.into_iter().flat_map(|way| [(way, "touch $d/f"), (way, "")]) {
+        let start = format!("d=$KILN_WORK/d to=@ROOT@/folder; mkdir $d\n{first}\ncat $d/f || true");
+        let project = script(&format!("{start}\n{way}\ncat $d/f > $out/f"));
+        project.write("../folder/f", "1").build("");
+        project.write("../folder/f", "2").build("");
+        assert_eq!(project.read("out/a/f"), "2", "after {first}; {way}");
+    }
 }

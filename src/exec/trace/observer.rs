@@ -38,10 +38,12 @@ pub struct Observer<'a> {
 /// How far a path needs no further look. A change from outside shows in its stamp when the command has ended.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Judged {
-    /// The node removes or replaces it, so it may be a link at any moment.
+    /// The node puts something there that may be a link.
     Never,
     ForLooking,
     ForReading,
+    /// It is the node's own, and neither a link nor a folder. It holds for as long as the folder above it does.
+    ForChanging,
 }
 
 /// How something was when the command first met it.
@@ -96,19 +98,41 @@ impl<'a> Observer<'a> {
         !self.created.is_empty() && Bytes::folders_above(real).chain([real]).any(|path| self.created.contains(path))
     }
 
-    fn read_unless_judged(&mut self, path: &[u8], intent: Intent, follow: bool) -> Refusal {
-        let needed = if intent == Intent::Look { Judged::ForLooking } else { Judged::ForReading };
+    /// For all that touches one path, and cannot make it a link.
+    fn judge_once(&mut self, path: &[u8], intent: Intent, follow: bool, needed: Judged) -> Refusal {
         let judged = self.judged.get(path).copied();
-        if judged >= Some(needed) {
+        let is_in_folder = |resolver: &Resolver| resolver.is_folder(Bytes::split(path).0);
+        if judged >= Some(needed) && (judged != Some(Judged::ForChanging) || is_in_folder(&self.resolver)) {
             return None;
         }
         let found = self.resolver.resolve(path, follow, self.bounds);
-        let refusal = self.read(&found, intent);
-        let is_plain = found.real == path && found.kind.is_some_and(|kind| kind != Kind::Link);
-        if is_plain && refusal.is_none() && judged != Some(Judged::Never) {
-            self.judged.insert(found.real, needed);
+        let refusal =
+            if needed == Judged::ForChanging { self.write(&found, intent) } else { self.read(&found, intent) };
+        if refusal.is_none() && judged != Some(Judged::Never) && found.real == path && found.kind != Some(Kind::Link) {
+            if found.kind != Some(Kind::Folder) && self.bounds.zone(path) == Zone::Own && is_in_folder(&self.resolver) {
+                self.judged.insert(found.real, Judged::ForChanging);
+            } else if found.kind.is_some() && needed != Judged::ForChanging {
+                self.judged.insert(found.real, needed);
+            }
         }
         refusal
+    }
+
+    /// Forgets what may not hold once a name is made, moved or removed.
+    fn forget(&mut self, found: &Resolved, intent: Intent) {
+        if intent != Intent::Create {
+            self.resolver.forget(&found.real, intent != Intent::Remove);
+        }
+        if found.kind == Some(Kind::Folder) && matches!(intent, Intent::Move | Intent::Replace) {
+            // The folder may take the place of one that is gone, with links where that one had none.
+            self.judged
+                .retain(|path, judged| *judged != Judged::ForChanging && Bytes::inside(&found.real, path).is_none());
+        }
+        if intent != Intent::Remove {
+            self.judged.insert(found.real.clone(), Judged::Never);
+        } else if self.judged.get(&found.real) > Some(&Judged::Never) {
+            self.judged.remove(&found.real);
+        }
     }
 
     fn read(&mut self, found: &Resolved, intent: Intent) -> Refusal {
@@ -227,12 +251,8 @@ impl<'a> Observer<'a> {
                 ),
             };
         }
-        if matches!(intent, Intent::Remove | Intent::Move | Intent::Replace) {
-            self.resolver.forget(&found.real, intent != Intent::Remove);
-            if found.kind == Some(Kind::Folder) && intent != Intent::Remove {
-                self.judged.retain(|path, _| Bytes::inside(&found.real, path).is_none());
-            }
-            self.judged.insert(found.real.clone(), Judged::Never);
+        if matches!(intent, Intent::Create | Intent::Remove | Intent::Move | Intent::Replace) {
+            self.forget(found, intent);
         }
         if zone == Zone::Host || (zone == Zone::SourceCopy && self.bounds.is_incremental) {
             match intent {
@@ -269,8 +289,13 @@ impl<'a> Observer<'a> {
 
 impl Watcher for Observer<'_> {
     fn access(&mut self, path: &[u8], intent: Intent, follow: bool) -> Refusal {
-        if matches!(intent, Intent::Look | Intent::Read) {
-            return self.read_unless_judged(path, intent, follow);
+        match intent {
+            Intent::Look => return self.judge_once(path, intent, follow, Judged::ForLooking),
+            Intent::Read => return self.judge_once(path, intent, follow, Judged::ForReading),
+            Intent::Write { .. } | Intent::Alter | Intent::Remove => {
+                return self.judge_once(path, intent, follow, Judged::ForChanging);
+            }
+            _ => {}
         }
         let mut found = self.resolver.resolve(path, follow, self.bounds);
         match intent {

@@ -40,7 +40,7 @@ impl Resolver {
         let (mut start, mut links) = (0, 0);
         // Most paths lead straight into a folder that was met before.
         let (folder, _) = Bytes::split(path);
-        if self.known.get(folder) == Some(&None) {
+        if self.is_folder(folder) {
             found.real.extend(folder);
             start = folder.len() + 1;
         }
@@ -111,6 +111,11 @@ impl Resolver {
             }
         }
         found
+    }
+
+    /// Whether this is known to be the real path of a folder.
+    pub(super) fn is_folder(&self, path: &[u8]) -> bool {
+        self.known.get(path) == Some(&None)
     }
 
     fn leads_into_project(&self, folder: &[u8], target: &[u8], bounds: &Bounds) -> bool {
