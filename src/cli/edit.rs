@@ -105,13 +105,17 @@ pub(super) fn start(common: &Common, name: &str, folder: &Utf8Path) -> Result<u8
         )));
     }
     let session = Session::claim(common, pipeline)?;
-    let summary = run(&session, Options::default(), &[id])?;
-    let Some(result) = summary.nodes.last().and_then(|node| node.result) else { return Ok(status(&summary)) };
     if is_resumed {
-        let is_current = fs_err::read_to_string(folder.join(MARK))? == result.to_string();
-        let caveat = if is_current { "" } else { "; the source or its patches have changed since, and it lacks that" };
+        let forecast = session.conclude(session.engine(Options::default())?.forecast(&session.pipeline, &[id]))?.pop();
+        let result = forecast.and_then(|forecast| forecast.result).map(|result| result.to_string());
+        let caveat = match result == Some(fs_err::read_to_string(folder.join(MARK))?) {
+            true => "",
+            false => "; it was made before the source or its patches changed, and `kiln diff` compares with that state",
+        };
         session.console.note(Some(&node), &format!("taking up the earlier checkout in {folder}{caveat}"));
     } else {
+        let summary = run(&session, Options::default(), &[id])?;
+        let Some(result) = summary.nodes.last().and_then(|node| node.result) else { return Ok(status(&summary)) };
         let files = session
             .store
             .tree(result)?

@@ -4,50 +4,45 @@ use super::answer;
 use super::arguments::Common;
 use super::build::{run, status};
 use super::session::Session;
-use crate::engine::{Options, Prospect};
+use crate::engine::{Forecast, Options, Prospect};
 use crate::model::plan::Action;
 use crate::model::{Graph, Listener, Misuse, NodeId, Set};
 use crate::pipeline::Pipeline;
 use anyhow::{Result, bail};
 
-fn is_fetch(action: &Action) -> bool {
-    matches!(action, Action::Git(_) | Action::Download(_) | Action::Venv(_))
-}
-
-/// Splits pinned nodes into those that need only other fetches, and those that need something built first.
-fn split(graph: &Graph, pinned: &[NodeId]) -> (Vec<NodeId>, Vec<NodeId>) {
-    let mut needs_building = vec![false; graph.nodes.len()];
-    for &id in &graph.order {
-        let action = graph[id].plan().action;
-        let is_cheap = is_fetch(&action) || matches!(action, Action::Import | Action::Alias(_) | Action::Write(_));
-        needs_building[id.index()] = !is_cheap || graph[id].edges.iter().any(|edge| needs_building[edge.to.index()]);
+/// Splits `pending` into the nodes that can be fetched now, and those that need something built first.
+fn split(session: &Session, pending: &[NodeId], options: Options) -> Result<(Vec<NodeId>, Vec<NodeId>)> {
+    let graph = &session.pipeline.graph;
+    let mut waiting: Set<NodeId> = Set::default();
+    for Forecast { id, prospect, .. } in
+        session.conclude(session.engine(options)?.forecast(&session.pipeline, pending))?
+    {
+        use Action::{Alias, Download, Git, Import, Venv, Write};
+        let is_cheap =
+            || matches!(graph[id].plan().action, Git(_) | Download(_) | Venv(_) | Import | Alias(_) | Write(_));
+        let must_wait = || !is_cheap() || graph[id].edges.iter().any(|edge| waiting.contains(&edge.to));
+        if !matches!(prospect, Prospect::Cached) && must_wait() {
+            waiting.insert(id);
+        }
     }
-    pinned.iter().partition(|id| !needs_building[id.index()])
+    Ok(pending.iter().partition(|id| !waiting.contains(id)))
 }
 
-/// Fetches what can be fetched, and returns the exit status and the nodes that are left.
+/// Goes round by round, since with new pins more may turn out to be cached. Returns the exit status and what is left.
 fn fetch_now(
     session: &Session,
-    pinned: &[NodeId],
+    mut pending: Vec<NodeId>,
     options: impl Fn(&[NodeId]) -> Options,
 ) -> Result<(u8, Vec<NodeId>)> {
-    let graph = &session.pipeline.graph;
-    let fetch = |nodes: &[NodeId]| match nodes {
-        [] => Ok(0),
-        _ => run(session, Options { keep_going: true, ..options(nodes) }, nodes).map(|summary| status(&summary)),
-    };
-    let (first, rest) = split(graph, pinned);
-    let first_status = fetch(&first)?;
-    // With the new pins, what the others need may be cached.
-    let forecasts = session.conclude(session.engine(Options::default())?.forecast(&session.pipeline, &rest))?;
-    let waiting: Set<NodeId> = forecasts
-        .iter()
-        .filter(|forecast| matches!(forecast.prospect, Prospect::Unknown(_)))
-        .map(|forecast| forecast.id)
-        .collect();
-    let (second, left): (Vec<_>, _) =
-        rest.iter().partition(|&&id| is_fetch(&graph[id].plan().action) && !waiting.contains(&id));
-    Ok((first_status.max(fetch(&second)?), left))
+    let mut worst = 0;
+    loop {
+        let (now, later) = split(session, &pending, options(&pending))?;
+        if now.is_empty() {
+            return Ok((worst, later));
+        }
+        worst = worst.max(status(&run(session, Options { keep_going: true, ..options(&now) }, &now)?));
+        pending = later;
+    }
 }
 
 fn pinned_among(graph: &Graph, nodes: &[NodeId]) -> Vec<NodeId> {
@@ -65,7 +60,7 @@ pub(super) fn fetch(common: &Common, names: &[String], locked: bool) -> Result<u
         return answer("there is nothing to fetch\n").map(|()| 0);
     }
     let session = Session::claim(common, pipeline)?;
-    let (status, left) = fetch_now(&session, &pinned, |_| Options { locked, ..Options::default() })?;
+    let (status, left) = fetch_now(&session, pinned, |_| Options { locked, ..Options::default() })?;
     for id in left {
         session.console.note(Some(&session.pipeline.graph[id].name), "what it needs is fetched when it is built");
     }
@@ -86,7 +81,7 @@ pub(super) fn update(common: &Common, names: &[String]) -> Result<u8> {
     }
     let session = Session::claim(common, pipeline)?;
     let renewing = |nodes: &[NodeId]| Options { renew: nodes.iter().copied().collect(), ..Options::default() };
-    let (status, left) = fetch_now(&session, &wanted, renewing)?;
+    let (status, left) = fetch_now(&session, wanted, renewing)?;
     session.conclude(session.engine(renewing(&left))?.renew_without_building(&session.pipeline, &left))?;
     Ok(status)
 }

@@ -31,7 +31,7 @@ impl Attempt<'_> {
 
         let work = workspace.work_folder(&node.name);
         let tree = source.as_ref().map(|source| &source.tree);
-        self.findings.lock().unwrap().hints.extend(tree.into_iter().flat_map(|tree| self.pitfalls(tree)));
+        self.findings.lock().unwrap().hints = tree.into_iter().flat_map(|tree| self.pitfalls(tree)).collect();
         let earlier = self.prepare_folder(&work, tree)?;
         let is_incremental = earlier.is_some();
         let memo = Mutex::new(earlier.unwrap_or_default());
@@ -45,13 +45,24 @@ impl Attempt<'_> {
         let site = self.site(&work.path, copy.as_ref().map(|copy| &*copy.path), is_watched(plan, settings))?;
         let outcome = self.fill(true, |out| self.run_all(&site, tree, &memo, out));
 
-        let altered_source = copy.map(|copy| work.release_source(copy)).transpose()?.unwrap_or(false);
+        let altered = copy.map(|copy| work.release_source(copy)).transpose()?.unwrap_or_default();
+        let mut memo = memo.into_inner().unwrap();
+        let remade = altered.iter().find(|path| memo.altered.binary_search(path).is_err());
+        if let Some(path) = remade.filter(|_| is_incremental && node.kind == "run" && outcome.is_ok()) {
+            // make has gone by the times, which in a clean run are all the same. Without a memo the next run is clean.
+            self.job.log.note(&format!("it remade {path} of its source, which a clean run may not; running it clean"));
+            return self.run_commands();
+        }
+        let altered_source = !altered.is_empty();
+        if !is_incremental {
+            memo.altered = altered;
+        }
         if is_kept(plan, settings) && !outcome.as_ref().is_err_and(|error| error.is::<crate::workspace::HoldsSecret>())
         {
             if outcome.is_err() {
                 self.check_undisturbed()?;
             }
-            self.leave_memo(&work, memo.into_inner().unwrap(), tree, altered_source)?;
+            self.leave_memo(&work, memo, tree, altered_source)?;
         }
         self.findings.lock().unwrap().incremental = is_incremental;
         outcome

@@ -30,6 +30,8 @@ pub(super) struct Memo {
     pub steps: BTreeMap<String, Remembered>,
     pub inputs: Tree,
     pub links: Links,
+    /// The files of the source that its clean run changed or removed.
+    pub altered: Vec<Bytes>,
     pub ended: i64,
 }
 
@@ -132,14 +134,19 @@ impl Pass<'_> {
 
     /// A link that came, went or leads elsewhere. A build sees only the file at its end, which may well be old.
     fn changed_link(&self, id: NodeId, memo: &Memo, source: Option<&Tree>) -> Option<Bytes> {
-        let links = self.links(id, source);
+        let (workspace, links) = (self.engine.workspace, self.links(id, source));
         let mut changed = links.keys().chain(memo.links.keys()).filter(|link| links.get(link) != memo.links.get(link));
         changed.find_map(|(dep, path)| {
             let Some(dep) = dep else { return Some(path.clone()) };
+            // A forecast restores nothing, so what is in `out/` may be some other result.
+            self.find(dep).filter(|&id| workspace.last_placed(dep) == Some(self.wanted(id)))?;
             let place = Bytes::join(format!("out/{dep}").as_bytes(), path);
             // A new version of a shared library comes with new links, and is noticed by its time.
-            let is_noticed = memchr::memmem::find(Bytes::split(path).1, b".so").is_some()
-                && !self.engine.workspace.stat(place.as_path(), true).is_ok_and(|end| end.stamp.modified <= memo.ended);
+            let has_version = memchr::memmem::find(Bytes::split(path).1, b".so.").is_some();
+            let is_noticed = match workspace.stat(place.as_path(), true) {
+                Ok(end) => (has_version || path.ends_with(b".so")) && end.stamp.modified > memo.ended,
+                Err(_) => has_version,
+            };
             (!is_noticed).then_some(place)
         })
     }

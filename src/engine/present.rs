@@ -58,13 +58,13 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// For a result that [`Pass::ensure`] has seen to.
+    /// Of what is in `out/NAME` now. It is kept once [`Pass::ensure`] has seen to that.
     pub(super) fn layout(&self, id: NodeId) -> Arc<Layout> {
-        let mut present = self.nodes[id.index()].present.lock().unwrap();
-        present
-            .get_or_insert_default()
-            .get_or_insert_with(|| self.engine.workspace.layout(&self.graph[id].name).into())
-            .clone()
+        let read = || self.engine.workspace.layout(&self.graph[id].name).into();
+        match &mut *self.nodes[id.index()].present.lock().unwrap() {
+            Some(layout) => layout.get_or_insert_with(read).clone(),
+            None => read(),
+        }
     }
 
     /// Runs `action`, which reads the stored trees of `nodes`. If one is damaged it is stored again from `out/`

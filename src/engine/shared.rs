@@ -7,6 +7,7 @@ use crate::model::{Digest, Hasher, NodeId, Record, Role};
 use crate::remote::{Entry, Manifest, Remote, Unavailable};
 use crate::store::Damaged;
 use anyhow::{Context, Result};
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
@@ -124,11 +125,13 @@ impl Pass<'_> {
         })
     }
 
-    /// The name of the trail that builds of these targets leave in the shared cache.
+    /// The name of the trail that builds of these targets, with these `-D` values, leave in the shared cache.
     fn trail(&self, targets: &[NodeId]) -> Digest {
         let mut hasher = Hasher::default();
         hasher.field("the trail to").field(&*PLATFORM);
-        targets.iter().for_each(|&id| _ = hasher.field(&self.graph[id].name));
+        let defines = self.pipeline.request.defines.iter().map(|(name, value)| format!("{name}={value}"));
+        let words: BTreeSet<String> = targets.iter().map(|&id| self.graph[id].name.clone()).chain(defines).collect();
+        words.iter().for_each(|word| _ = hasher.field(word));
         hasher.finish()
     }
 
@@ -144,11 +147,13 @@ impl Pass<'_> {
         let settled =
             order.iter().filter(|&&id| self.has_outcome(id)).map(|&id| (&self.graph[id].name, self.outcome(id)));
         remote.leave_trail(self.trail(targets), settled.clone().map(|(_, outcome)| (outcome.key, outcome.result)));
-        let is_held = |name: &&String| self.engine.last(name).is_some_and(|last| last.record.local_only);
+        let is_held = |name: &&String| {
+            self.engine.last(name).is_some_and(|last| last.record.local_only && last.uncached.is_none())
+        };
         let held: Vec<&str> = settled.map(|(name, _)| name).filter(is_held).map(String::as_str).collect();
         if !held.is_empty() {
-            let cure = format!("kiln build --force --push {}", held.join(" "));
-            self.engine.listener.note(None, &format!("only results of clean runs are pushed; `{cure}` sends the rest"));
+            let text = format!("only clean runs are pushed; to send the rest, add `--force {}`", held.join(" "));
+            self.engine.listener.note(None, &text);
         }
     }
 

@@ -91,20 +91,27 @@ impl Workspace {
         let root = self.folder_path(folder)?;
         let mut walk = ignore::WalkBuilder::new(&root);
         walk.standard_filters(false).git_ignore(folder.gitignore).require_git(false);
-        let never = [self.out.clone(), self.cache.clone(), self.project.join("kiln.lock").into()];
-        walk.filter_entry(move |entry| {
-            !matches!(entry.file_name().as_encoded_bytes(), b".git" | b"__pycache__")
-                && !never.iter().any(|path| path.as_os_str() == entry.path())
-        });
-        let mut paths = Vec::new();
-        for entry in walk.build().skip(1) {
-            paths.push(entry?.into_path());
+        let (out, cache) = (self.out.clone(), self.cache.clone());
+        walk.filter_entry(move |entry| !is_never_input(entry.path(), &out, &cache));
+        let (mut paths, mut has_rules) = (Vec::new(), false);
+        for entry in walk.build() {
+            let entry = entry?;
+            // Asked of the folder, since such a file may well ignore itself.
+            has_rules = has_rules
+                || (folder.gitignore
+                    && entry.file_type().is_some_and(|kind| kind.is_dir())
+                    && entry.path().join(".gitignore").exists());
+            paths.extend((entry.depth() > 0).then(|| entry.into_path()));
         }
         let by_text = |a: &PathBuf, b: &PathBuf| a.as_os_str().cmp(b.as_os_str());
         paths.sort_unstable_by(by_text);
         let mut tracked = Vec::new();
-        if folder.gitignore && paths.iter().any(|path| path.ends_with(".gitignore")) {
-            tracked = tracked_by_git(&root);
+        if has_rules && root.ancestors().any(|above| above.join(".git").exists()) {
+            tracked = tracked_by_git(&root).unwrap_or_else(|| {
+                self.listener
+                    .note(None, &format!("git cannot list {}, so all that is ignored there is left out", folder.path));
+                Vec::new()
+            });
             tracked.retain(|path| {
                 paths.binary_search_by(|walked| by_text(walked, path)).is_err()
                     && !path.ancestors().take_while(|above| *above != root).any(|above| self.is_never_input(above))
@@ -126,6 +133,11 @@ impl Workspace {
             parallel::map(&paths, parallel::MANY, |path| self.describe(&within(path), path, None, false));
         drop(paths);
         Ok(Scan { needs_index, ..Scan::new(found?) })
+    }
+
+    /// Whether an absolute path is one that no folder input includes.
+    pub fn is_never_input(&self, path: &Path) -> bool {
+        is_never_input(path, &self.out, &self.cache)
     }
 
     /// The real path of a source folder.
@@ -195,20 +207,21 @@ impl Workspace {
 }
 
 /// git ignores no file that it tracks, and many projects track some that their `.gitignore` matches.
-fn tracked_by_git(folder: &Path) -> Vec<PathBuf> {
-    if !folder.ancestors().any(|above| above.join(".git").exists()) {
-        return Vec::new();
-    }
+fn tracked_by_git(folder: &Path) -> Option<Vec<PathBuf>> {
     let mut git = std::process::Command::new("git");
     git.current_dir(folder).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     // In CI the checkout is often another user's. Without a monitor, listing runs nothing that its settings name.
     git.args(["-c", "safe.directory=*", "-c", "core.fsmonitor=false", "ls-files", "-z", "--recurse-submodules"]);
-    let listing = crate::linux::ask(&mut git).map(|answer| answer.stdout).unwrap_or_default();
-    listing
-        .split(|&byte| byte == 0)
-        .filter(|path| !path.is_empty())
-        .map(|path| Bytes::from(path).under(folder))
-        .collect()
+    let listing = crate::linux::ask(&mut git).ok().filter(|answer| answer.status.success())?.stdout;
+    let paths = listing.split(|&byte| byte == 0).filter(|path| !path.is_empty());
+    Some(paths.map(|path| Bytes::from(path).under(folder)).collect())
+}
+
+fn is_never_input(path: &Path, out: &Path, cache: &Path) -> bool {
+    let [(folder, name), (project, _)] = [path, out].map(|path| Bytes::split(path.as_os_str().as_encoded_bytes()));
+    matches!(name, b".git" | b"__pycache__")
+        || (folder == project && matches!(name, b"out" | b"kiln.lock"))
+        || path.as_os_str() == cache.as_os_str()
 }
 
 /// The caller knows the node, and fills it in.

@@ -32,7 +32,7 @@ pub use work::{Scratch, SourceCopy, WorkFolder};
 
 use crate::disk;
 use crate::model::plan::PROJECT;
-use crate::model::{Bytes, Digest, Listener, Misuse};
+use crate::model::{Digest, Listener, Misuse};
 use anyhow::{Context, Result, bail};
 use camino::{Utf8Path, Utf8PathBuf};
 use std::path::{Path, PathBuf};
@@ -165,14 +165,6 @@ impl Workspace {
     pub fn shown(path: &Path) -> String {
         let here = std::env::current_dir().unwrap_or_default();
         path.strip_prefix(here).unwrap_or(path).display().to_string()
-    }
-
-    /// Whether an absolute path is one that no folder input includes.
-    pub fn is_never_input(&self, path: &Path) -> bool {
-        let (folder, name) = Bytes::split(path.as_os_str().as_encoded_bytes());
-        matches!(name, b".git" | b"__pycache__")
-            || (folder == self.project.as_str().as_bytes() && matches!(name, b"out" | b"kiln.lock"))
-            || path.as_os_str() == self.cache.as_os_str()
     }
 
     /// Saves what is still in memory, and waits for folders that are being deleted.

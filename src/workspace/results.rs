@@ -5,7 +5,7 @@
 
 use super::capture::Times;
 use super::mirror::{Found, Mirror, Placed, Survey};
-use super::sync::{Strangers, make_folder};
+use super::sync::{Purpose, make_folder};
 use super::{Captured, Inspect, Kind, Stamp, Stat, Workspace};
 use crate::disk;
 use crate::model::{Bytes, Digest, Item, Tree};
@@ -122,7 +122,7 @@ impl Workspace {
             true => mirror.survey(&folder, self),
             false => Survey { found: vec![Found::Missing; mirror.entries.len()], ..Survey::default() },
         };
-        self.rescue(node, &folder, &mirror, &survey, Strangers::Rescue)?;
+        self.rescue(node, &folder, &mirror, &survey, Purpose::Result)?;
         self.journal.put(node, &Holding::Unfinished)?;
         Ok((mirror, survey))
     }
@@ -135,7 +135,7 @@ impl Workspace {
     pub fn restore(&self, node: &str, digest: Digest, tree: &Tree, store: &Store) -> Result<()> {
         let (old, survey) = self.open_for_writing(node, tree)?;
         let mirror =
-            self.sync(&self.result_folder(node), (&old, &survey), (digest, tree), Strangers::Rescue, &store.reader())?;
+            self.sync(&self.result_folder(node), (&old, &survey), (digest, tree), Purpose::Result, &store.reader())?;
         self.finish(node, &mirror)
     }
 

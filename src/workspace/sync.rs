@@ -10,14 +10,15 @@ use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
-/// What to do with files that kiln did not put in the folder.
+/// What a folder is for, which decides what becomes of files that kiln did not put there, and of file times.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Strangers {
-    /// In a result they are a person's.
-    Rescue,
-    /// In a source copy they are a build's.
-    Delete,
-    Keep,
+pub(super) enum Purpose {
+    /// Strangers are a person's, and are rescued.
+    Result,
+    /// Strangers are an earlier build's, and are deleted. All files get one time.
+    CleanSource,
+    /// Strangers stay for the next build. The files that are written get one time.
+    KeptSource,
 }
 
 /// One entry to write, and the time to give it in place of the present.
@@ -28,14 +29,14 @@ struct Task<'a> {
 }
 
 impl Workspace {
-    /// Moves edited files, and strangers if asked, to `rescued/`, and says so.
+    /// Moves edited files, and in a result strangers too, to `rescued/`, and says so.
     pub(super) fn rescue(
         &self,
         node: &str,
         folder: &Path,
         mirror: &Mirror,
         survey: &Survey,
-        strangers: Strangers,
+        purpose: Purpose,
     ) -> Result<()> {
         let edited = mirror
             .entries
@@ -43,8 +44,7 @@ impl Workspace {
             .zip(&survey.found)
             .filter(|(_, found)| **found == Found::Edited)
             .map(|(placed, _)| &placed.path);
-        let paths: Vec<&Bytes> =
-            edited.chain(survey.strangers.iter().filter(|_| strangers == Strangers::Rescue)).collect();
+        let paths: Vec<&Bytes> = edited.chain(survey.strangers.iter().filter(|_| purpose == Purpose::Result)).collect();
         let Some(first) = paths.first() else { return Ok(()) };
         let time = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string().replace(':', "");
         let names = (1..).map(|count| {
@@ -68,7 +68,7 @@ impl Workspace {
         folder: &Path,
         (old, survey): (&Mirror, &Survey),
         (digest, wanted): (Digest, &Tree),
-        strangers: Strangers,
+        purpose: Purpose,
         reader: &Reader,
     ) -> Result<Mirror> {
         let moved = old.project != self.project;
@@ -95,7 +95,7 @@ impl Workspace {
                     let unedited = same
                         .filter(|&at| survey.found[at] == Found::Missing && old.entries[at].stamp != Stamp::default());
                     let time =
-                        unedited.filter(|_| strangers != Strangers::Delete).map(|at| old.entries[at].stamp.modified);
+                        unedited.filter(|_| purpose != Purpose::CleanSource).map(|at| old.entries[at].stamp.modified);
                     tasks.push(Task { index, item, time });
                     entries.push(expected);
                 }
@@ -109,7 +109,7 @@ impl Workspace {
             .zip(&stays)
             .filter(|((_, found), stays)| **found == Found::Intact && !**stays);
         let unwanted =
-            survey.strangers.iter().filter(|path| strangers != Strangers::Keep || wanted.get(path).is_some());
+            survey.strangers.iter().filter(|path| purpose != Purpose::KeptSource || wanted.get(path).is_some());
         let mut removed: Set<&[u8]> = Set::default();
         let mut doomed = Vec::new();
         for path in outdated.map(|((placed, _), _)| &placed.path).chain(unwanted) {
@@ -132,12 +132,12 @@ impl Workspace {
         for level in &levels {
             parallel::map::<_, _, Result<()>>(level, parallel::MANY, |path| make_folder(&path.under(folder)))?;
         }
-        if strangers != Strangers::Rescue {
+        if purpose != Purpose::Result {
             // In a source no file may look newer than another by chance, or make would remake what was shipped.
             stamp::set_modified(folder, None)?;
             let time = Stat::of(folder)?.stamp.modified;
             tasks.iter_mut().for_each(|task| _ = task.time.get_or_insert(time));
-            if strangers == Strangers::Delete {
+            if purpose == Purpose::CleanSource {
                 retime(&mut entries, folder, time)?;
             }
         }
@@ -163,7 +163,7 @@ impl Workspace {
         for placed in entries.iter_mut().filter(|placed| placed.kind == Kind::Folder && touched.contains(&placed.path))
         {
             placed.stamp = Stat::of(&placed.path.under(folder))?.stamp;
-            placed.trusted = placed.stamp.is_settled(now) && strangers != Strangers::Keep;
+            placed.trusted = placed.stamp.is_settled(now) && purpose != Purpose::KeptSource;
         }
         Ok(Mirror { tree: digest, project: self.project.to_string(), entries })
     }
@@ -189,8 +189,8 @@ impl Workspace {
         } else {
             reader.fill(file, &mut target)?;
         }
-        if let Some(time) = task.time {
-            target.set_modified(std::time::UNIX_EPOCH + std::time::Duration::from_nanos(time.max(0) as u64))?;
+        if task.time.is_some() {
+            stamp::set_modified(path, task.time)?;
         }
         Ok((Stat::of_open(&target)?.stamp, relocated))
     }
@@ -220,7 +220,7 @@ impl Workspace {
             folder,
             (&Mirror::default(), &Survey::default()),
             (Digest::default(), tree),
-            Strangers::Delete,
+            Purpose::CleanSource,
             reader,
         )
         .map(drop)

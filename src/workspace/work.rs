@@ -4,10 +4,10 @@
 //! configuration waits in `parked/NAME`. Its bookkeeping is in `.kiln/` inside it, and moves with it.
 
 use super::mirror::{Found, Mirror, Placed};
-use super::sync::{Strangers, make_folder};
+use super::sync::{Purpose, make_folder};
 use super::{Stat, Workspace};
 use crate::disk;
-use crate::model::{Digest, Item, Tree};
+use crate::model::{Bytes, Digest, Item, Tree};
 use crate::store::Store;
 use anyhow::Result;
 use serde::Serialize;
@@ -180,7 +180,7 @@ impl WorkFolder<'_> {
     fn rescue_edits(&self) -> Result<()> {
         let Some(mut mirror) = self.read::<Mirror>(SOURCE) else { return Ok(()) };
         let survey = mirror.survey(&self.source_path(), self.workspace);
-        self.workspace.rescue(self.node, &self.source_path(), &mirror, &survey, Strangers::Delete)
+        self.workspace.rescue(self.node, &self.source_path(), &mirror, &survey, Purpose::CleanSource)
     }
 
     /// Brings the source copy to `tree`. Files that a build generated in it stay only with `keep_generated`.
@@ -194,20 +194,22 @@ impl WorkFolder<'_> {
             }
         };
         let survey = old.survey(&path, self.workspace);
-        let strangers = if keep_generated { Strangers::Keep } else { Strangers::Delete };
-        self.workspace.rescue(self.node, &path, &old, &survey, strangers)?;
+        let purpose = if keep_generated { Purpose::KeptSource } else { Purpose::CleanSource };
+        self.workspace.rescue(self.node, &path, &old, &survey, purpose)?;
         // Until the run ends, changes to the copy are the build's and not a person's.
         self.forget(SOURCE)?;
-        let mirror = self.workspace.sync(&path, (&old, &survey), (digest, tree), strangers, &store.reader())?;
+        let mirror = self.workspace.sync(&path, (&old, &survey), (digest, tree), purpose, &store.reader())?;
         Ok(SourceCopy { path, mirror })
     }
 
-    /// Notes the state that a run left the copy in. Returns whether the run changed or removed a file of the source.
-    pub fn release_source(&self, SourceCopy { path, mut mirror }: SourceCopy) -> Result<bool> {
+    /// Notes the state that a run left the copy in. Returns the files of the source that it changed or removed, sorted.
+    pub fn release_source(&self, SourceCopy { path, mut mirror }: SourceCopy) -> Result<Vec<Bytes>> {
         let survey = mirror.survey(&path, self.workspace);
-        let is_altered = survey.found.iter().any(|found| *found != Found::Intact);
+        let entries = mirror.entries.iter().zip(&survey.found);
+        let altered =
+            entries.filter(|(_, found)| **found != Found::Intact).map(|(placed, _)| placed.path.clone()).collect();
         if survey.found[0] != Found::Intact {
-            return Ok(true);
+            return Ok(altered);
         }
         // Taking the build's changes as placed lets the next sync undo them without calling them a person's.
         let mut found = survey.found.iter();
@@ -229,6 +231,6 @@ impl WorkFolder<'_> {
             _ => false,
         });
         self.write(SOURCE, &mirror)?;
-        Ok(is_altered)
+        Ok(altered)
     }
 }

@@ -87,7 +87,18 @@ fn a_link_that_leads_to_another_old_file_is_noticed() {
         ("ln -sf 3.h src/own.h", 31, "clean (the link own.h changed)"),
         ("ln -sf 2.h headers/include/other.h", 32, "clean (the link out/headers/include/other.h changed)"),
         ("rm src/own.h; echo 4 > src/own.h", 42, "clean (the link own.h changed)"),
-        ("touch headers/lib/libx.so.1.0; ln -s libx.so.1.0 headers/lib/libx.so.1", 42, "incremental"),
+        (
+            "cc -shared -xc /dev/null -o headers/lib/libx.so.1.0; ln -s libx.so.1.0 headers/lib/libx.so.1",
+            42,
+            "incremental",
+        ),
+        ("cd headers/lib; ln -s libx.so.1.0 libx.so", 42, "clean (the link out/headers/lib/libx.so changed)"),
+        (
+            "cd headers/lib; rm libx.so.1*; cc -shared -xc /dev/null -o libx.so.2.0; ln -s libx.so.2.0 libx.so.2; ln -sf libx.so.2 libx.so",
+            42,
+            "incremental",
+        ),
+        ("rm headers/lib/libx.so", 42, "clean (the link out/headers/lib/libx.so changed)"),
     ] {
         project.sh(change);
         assert_eq!(project.build("").stderr.matches(words).count(), 2, "after {change}");
@@ -95,6 +106,8 @@ fn a_link_that_leads_to_another_old_file_is_noticed() {
             project.try_sh(&format!("out/{node}/bin/app")).exits(status);
         }
     }
+    project.sh("kiln clean headers; echo 5 > src/own.h");
+    project.build("-n").says("incremental").omits("clean");
 }
 
 #[test]
@@ -271,6 +284,28 @@ fn a_run_node_starts_clean_unless_it_is_incremental() {
     assert_eq!(project.read("out/a/log"), "a.o\nb.o\na.o\n");
     project.kiln("clean --work").exits(0);
     assert!(project.exists("out/a/log") && !project.exists("out/.kiln/work/a"));
+}
+
+#[test]
+fn an_incremental_run_that_remakes_its_source_is_run_again_clean() {
+    let project = Project::new("nodes: {a: {source: ./src, incremental: true, run: 'make -s; cp made \"$out\"'}}");
+    project.write("src/Makefile", "made: in\n\tcp in made\n").write("src/in", "1").write("src/made", "1").build("");
+    project.write("src/in", "2").build("").says("it remade made of its source");
+    assert_eq!(project.build("").field("a", "result"), project.build("--force").field("a", "result"));
+}
+
+#[test]
+fn a_dependency_that_was_edited_during_a_run_is_restored_for_the_next() {
+    let project = Project::new(
+        "nodes:
+  dep: {run: 'echo good > $out/f'}
+  middle: {deps: dep, incremental: true, run: 'read < @ROOT@/gate'}
+  top: {deps: [dep, middle], run: 'cp out/dep/f $out'}",
+    );
+    let (gate, build) = (project.gate("gate"), project.start("build"));
+    gate.pass(|| _ = project.write("out/dep/f", "bad"));
+    build.finish().exits(0);
+    assert_eq!(project.read("out/top/f"), "good\n");
 }
 
 /// `KILN_TEST_STEPS` and `KILN_TEST_SEED` make it longer or other.

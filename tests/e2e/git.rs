@@ -205,3 +205,18 @@ fn a_damaged_or_newer_lock_is_left_as_it_is() {
         .ran("");
     project.remove("kiln.lock").build("").ran("");
 }
+
+#[test]
+fn an_update_builds_nothing() {
+    let project = Project::new(
+        "nodes:
+  first: {run: 'true'}
+  a: {deps: first, git: ../repo}
+  heavy: {source: a, run: 'cp f $out'}
+  b: {deps: heavy, git: {url: ../repo, ref: main}}",
+    );
+    commit(&project, "repo", "one");
+    project.build("");
+    commit(&project, "repo", "two");
+    project.kiln("update").exits(0).says("run    a:").omits("heavy").says("b: its pin is dropped");
+}

@@ -251,7 +251,7 @@ fn only_clean_cacheable_runs_go_up() {
     )
     .with("KILN_REMOTE_CACHE", "file://@ROOT@/shared");
     project.write("src/f", "1").build("kept");
-    project.write("src/f", "2").fails("--push -k").says("`kiln build --force --push kept` sends the rest");
+    project.write("src/f", "2").fails("--push -k").says("to send the rest, add `--force kept`");
     project.build("kept").says("shared does not exist");
     assert!(!project.exists("../shared"));
     project.build("kept --force --push");

@@ -124,7 +124,7 @@ fn a_file_that_git_tracks_is_never_ignored() {
     );
     project.write("../repo/made/config.h.in", "tracked");
     crate::git::commit(&project, "repo", "one");
-    project.write("../repo/.gitignore", "made/\n");
+    project.write("../repo/.gitignore", "made/\n.*\n").sh("git -C ../repo add -f .gitignore");
     crate::git::commit(&project, "repo", "two");
     let fetched = project.build("").field("a", "result");
     project.write("../repo/made/config.h", "ignored");
@@ -141,8 +141,8 @@ fn a_file_that_git_tracks_is_never_ignored() {
 fn an_earlier_checkout_is_taken_up_with_a_word_on_what_it_lacks() {
     let project = project();
     project.sh("kiln edit app ../work; kiln edit app --stop");
-    project.kiln("edit app ../work").exits(0).says("taking up the earlier checkout").omits("lacks");
+    project.kiln("edit app ../work").exits(0).says("taking up the earlier checkout").omits("changed");
     project.kiln("edit app --stop").exits(0);
-    project.edit("patches/1.patch", "+  return 2", "+  return 3");
-    project.kiln("edit app ../work").exits(0).says("have changed since, and it lacks that");
+    project.edit("patches/1.patch", "-  return 1", "-  no longer applies");
+    project.kiln("edit app ../work").exits(0).says("made before the source or its patches changed");
 }

@@ -27,6 +27,8 @@ pub struct Observer<'a> {
     pub(super) created: Set<Vec<u8>>,
     /// Real paths of files and folders. Programs ask about the same ones again and again.
     judged: Map<Vec<u8>, Judged>,
+    /// Where the node has put something that may be a link. These are judged anew each time.
+    fickle: Set<Vec<u8>>,
     /// Programs whose interpreters are noted.
     examined: Set<Vec<u8>>,
     pub(super) uses_cpu: bool,
@@ -35,15 +37,13 @@ pub struct Observer<'a> {
     pub(super) refusals: Vec<String>,
 }
 
-/// How far a path needs no further look. A change from outside shows in its stamp when the command has ended.
+/// For which accesses a path needs no further look. A change from outside shows in its stamp when the command has ended.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Judged {
-    /// The node puts something there that may be a link.
-    Never,
-    ForLooking,
-    ForReading,
+    Looking,
+    Reading,
     /// It is the node's own, and neither a link nor a folder. It holds for as long as the folder above it does.
-    ForChanging,
+    Changing,
 }
 
 /// How something was when the command first met it.
@@ -68,6 +68,7 @@ impl<'a> Observer<'a> {
             searched: Set::default(),
             created: Set::default(),
             judged: Map::default(),
+            fickle: Set::default(),
             examined: Set::default(),
             uses_cpu: false,
             uncacheable: None,
@@ -102,16 +103,15 @@ impl<'a> Observer<'a> {
     fn judge_once(&mut self, path: &[u8], intent: Intent, follow: bool, needed: Judged) -> Refusal {
         let judged = self.judged.get(path).copied();
         let is_in_folder = |resolver: &Resolver| resolver.is_folder(Bytes::split(path).0);
-        if judged >= Some(needed) && (judged != Some(Judged::ForChanging) || is_in_folder(&self.resolver)) {
+        if judged >= Some(needed) && (judged != Some(Judged::Changing) || is_in_folder(&self.resolver)) {
             return None;
         }
         let found = self.resolver.resolve(path, follow, self.bounds);
-        let refusal =
-            if needed == Judged::ForChanging { self.write(&found, intent) } else { self.read(&found, intent) };
-        if refusal.is_none() && judged != Some(Judged::Never) && found.real == path && found.kind != Some(Kind::Link) {
+        let refusal = if needed == Judged::Changing { self.write(&found, intent) } else { self.read(&found, intent) };
+        if refusal.is_none() && found.real == path && found.kind != Some(Kind::Link) && !self.fickle.contains(path) {
             if found.kind != Some(Kind::Folder) && self.bounds.zone(path) == Zone::Own && is_in_folder(&self.resolver) {
-                self.judged.insert(found.real, Judged::ForChanging);
-            } else if found.kind.is_some() && needed != Judged::ForChanging {
+                self.judged.insert(found.real, Judged::Changing);
+            } else if found.kind.is_some() && needed != Judged::Changing {
                 self.judged.insert(found.real, needed);
             }
         }
@@ -124,14 +124,11 @@ impl<'a> Observer<'a> {
             self.resolver.forget(&found.real, intent != Intent::Remove);
         }
         if found.kind == Some(Kind::Folder) && matches!(intent, Intent::Move | Intent::Replace) {
-            // The folder may take the place of one that is gone, with links where that one had none.
-            self.judged
-                .retain(|path, judged| *judged != Judged::ForChanging && Bytes::inside(&found.real, path).is_none());
+            self.judged = Map::default();
         }
+        self.judged.remove(&found.real);
         if intent != Intent::Remove {
-            self.judged.insert(found.real.clone(), Judged::Never);
-        } else if self.judged.get(&found.real) > Some(&Judged::Never) {
-            self.judged.remove(&found.real);
+            self.fickle.insert(found.real.clone());
         }
     }
 
@@ -290,10 +287,10 @@ impl<'a> Observer<'a> {
 impl Watcher for Observer<'_> {
     fn access(&mut self, path: &[u8], intent: Intent, follow: bool) -> Refusal {
         match intent {
-            Intent::Look => return self.judge_once(path, intent, follow, Judged::ForLooking),
-            Intent::Read => return self.judge_once(path, intent, follow, Judged::ForReading),
+            Intent::Look => return self.judge_once(path, intent, follow, Judged::Looking),
+            Intent::Read => return self.judge_once(path, intent, follow, Judged::Reading),
             Intent::Write { .. } | Intent::Alter | Intent::Remove => {
-                return self.judge_once(path, intent, follow, Judged::ForChanging);
+                return self.judge_once(path, intent, follow, Judged::Changing);
             }
             _ => {}
         }
