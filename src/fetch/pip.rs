@@ -173,9 +173,12 @@ pub fn finish_venv(venv: &Path, base: Option<&Path>) -> Result<()> {
         );
         fs_err::write(packages.join("_kiln_base.pth"), line)?;
     }
-    let (activate, path) = (venv.join("bin/activate"), venv.display());
-    Ok(fs_err::write(
-        &activate,
-        fs_err::read_to_string(&activate)?.replace(&format!("={path}\n"), &format!("='{path}'\n")),
-    )?)
+    // Some Pythons quote the path only if it needs that here, and it may need it in another checkout.
+    for (script, before) in [("activate", '='), ("activate.csh", ' '), ("activate.fish", ' ')] {
+        let (script, path) = (venv.join("bin").join(script), venv.display());
+        if let Ok(text) = std::fs::read_to_string(&script) {
+            fs_err::write(&script, text.replace(&format!("{before}{path}\n"), &format!("{before}'{path}'\n")))?;
+        }
+    }
+    Ok(())
 }

@@ -42,7 +42,7 @@ fn random_node(index: usize, random: &mut Rng) -> String {
     }
     for _ in 0..random.usize(..3).min(index) {
         script += &format!(
-            " find ${{{{ out('{}') }}}}/ -type f ! -name path -exec cat {{}} + | sort | cksum;",
+            " find ${{{{ out('{}') }}}}/ -type f ! -name path -print0 | sort -z | xargs -0r cat | cksum;",
             earlier(random)
         );
     }
