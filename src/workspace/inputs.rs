@@ -103,26 +103,14 @@ impl Workspace {
                     && entry.path().join(".gitignore").exists());
             paths.extend((entry.depth() > 0).then(|| entry.into_path()));
         }
-        let by_text = |a: &PathBuf, b: &PathBuf| a.as_os_str().cmp(b.as_os_str());
         paths.sort_unstable_by(by_text);
-        let mut tracked = Vec::new();
-        if has_rules && root.ancestors().any(|above| above.join(".git").exists()) {
-            tracked = tracked_by_git(&root).unwrap_or_else(|| {
-                self.listener
-                    .note(None, &format!("git cannot list {}, so all that is ignored there is left out", folder.path));
-                Vec::new()
-            });
-            tracked.retain(|path| {
-                paths.binary_search_by(|walked| by_text(walked, path)).is_err()
-                    && !path.ancestors().take_while(|above| *above != root).any(|above| self.is_never_input(above))
-                    && path.parent().is_some_and(|above| above.canonicalize().is_ok_and(|real| real == above))
-                    && path.symlink_metadata().is_ok()
-            });
-        }
+        let tracked = if has_rules { self.tracked_but_ignored(folder, &root, &paths) } else { Vec::new() };
         let needs_index = !tracked.is_empty();
-        paths.append(&mut tracked);
-        paths.sort_by(by_text);
-        paths.dedup();
+        if needs_index {
+            paths.extend(tracked);
+            paths.sort_by(by_text);
+            paths.dedup();
+        }
         let within = |path: &Path| {
             Bytes::from(
                 Bytes::inside(root.as_os_str().as_encoded_bytes(), path.as_os_str().as_encoded_bytes())
@@ -133,6 +121,25 @@ impl Workspace {
             parallel::map(&paths, parallel::MANY, |path| self.describe(&within(path), path, None, false));
         drop(paths);
         Ok(Scan { needs_index, ..Scan::new(found?) })
+    }
+
+    /// The files below `root` that git tracks and the walk left out. `walked` is sorted by text.
+    fn tracked_but_ignored(&self, folder: &Folder, root: &Path, walked: &[PathBuf]) -> Vec<PathBuf> {
+        if !root.ancestors().any(|above| above.join(".git").exists()) {
+            return Vec::new();
+        }
+        let mut tracked = tracked_by_git(root).unwrap_or_else(|| {
+            self.listener
+                .note(None, &format!("git cannot list {}, so all that is ignored there is left out", folder.path));
+            Vec::new()
+        });
+        tracked.retain(|path| {
+            walked.binary_search_by(|other| by_text(other, path)).is_err()
+                && !path.ancestors().take_while(|above| *above != root).any(|above| self.is_never_input(above))
+                && path.parent().is_some_and(|above| above.canonicalize().is_ok_and(|real| real == above))
+                && path.symlink_metadata().is_ok()
+        });
+        tracked
     }
 
     /// Whether an absolute path is one that no folder input includes.
@@ -215,6 +222,10 @@ fn tracked_by_git(folder: &Path) -> Option<Vec<PathBuf>> {
     let listing = crate::linux::ask(&mut git).ok().filter(|answer| answer.status.success())?.stdout;
     let paths = listing.split(|&byte| byte == 0).filter(|path| !path.is_empty());
     Some(paths.map(|path| Bytes::from(path).under(folder)).collect())
+}
+
+fn by_text<P: AsRef<Path>>(a: &P, b: &P) -> std::cmp::Ordering {
+    a.as_ref().as_os_str().cmp(b.as_ref().as_os_str())
 }
 
 fn is_never_input(path: &Path, out: &Path, cache: &Path) -> bool {
