@@ -5,6 +5,9 @@
 
 use rayon::prelude::*;
 use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Mutex;
+use std::sync::mpsc::{Sender, channel};
 
 thread_local!(static RUNS_NODES: Cell<bool> = const { Cell::new(false) });
 
@@ -28,6 +31,27 @@ pub fn map<T: Sync, R: Send, C: FromIterator<R>>(
     }
     // Only into a plain list does rayon collect without a second copy.
     let all = || items.par_iter().map(work).collect::<Vec<R>>();
-    let outcome = if RUNS_NODES.get() { std::thread::scope(|scope| scope.spawn(all).join()) } else { Ok(all()) };
-    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).into_iter().collect()
+    if RUNS_NODES.get() { both(all, || ()).0 } else { all() }.into_iter().collect()
+}
+
+/// What a thread that outlives its work is handed.
+pub type Errand = Box<dyn FnOnce(()) + Send>;
+
+/// Runs `beside` on a plain thread and `here` on this one. Threads are kept, since every command needs one.
+pub fn both<A: Send, B>(beside: impl FnOnce() -> A + Send, here: impl FnOnce() -> B) -> (A, B) {
+    static IDLE: Mutex<Vec<Sender<Errand>>> = Mutex::new(Vec::new());
+    let idle = IDLE.lock().unwrap().pop();
+    let thread = idle.unwrap_or_else(|| {
+        let (sender, errands) = channel::<Errand>();
+        std::thread::spawn(|| errands.into_iter().for_each(|errand| errand(())));
+        sender
+    });
+    let mut theirs = None;
+    let ours = scope_lock::lock_scope(|scope| {
+        let errand = scope.fn_once(Box::new(|()| theirs = Some(catch_unwind(AssertUnwindSafe(beside)))));
+        thread.send(Box::new(errand)).expect("the thread stays");
+        here()
+    });
+    IDLE.lock().unwrap().push(thread);
+    (theirs.expect("the scope waits for it").unwrap_or_else(|panic| resume_unwind(panic)), ours)
 }

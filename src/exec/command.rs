@@ -170,8 +170,7 @@ impl<'a> Runner<'a> {
             job_server: self.grant.and_then(Grant::job_server),
         };
         let (wake_reader, wake_writer) = std::io::pipe()?;
-        let (status, watched) = std::thread::scope(|scope| {
-            let watchdog = scope.spawn(|| self.watch(reader, wake_reader, &family, &has_ended));
+        let run = || {
             let status = match mode {
                 Mode::Traced(watcher) => linux::run_traced(&launch, &family, watcher),
                 Mode::Untraced => linux::run_untraced(&launch, &family, false),
@@ -179,8 +178,9 @@ impl<'a> Runner<'a> {
             };
             has_ended.store(true, Ordering::SeqCst);
             drop(wake_writer);
-            (status, watchdog.join().expect("the watchdog does not panic"))
-        });
+            status
+        };
+        let (watched, status) = crate::parallel::both(|| self.watch(reader, wake_reader, &family, &has_ended), run);
         // A command that was stopped has failed, even if it caught the signal and exited with 0.
         watched?;
         cancel::check()?;
@@ -194,7 +194,7 @@ impl<'a> Runner<'a> {
     /// Returns why it stopped the command, if it did.
     fn watch(&self, mut output: PipeReader, wake: PipeReader, family: &Family, has_ended: &AtomicBool) -> Result<()> {
         let mut stream = super::log::Stream::default();
-        let mut buffer = [0; 1 << 16];
+        let mut buffer = Vec::new();
         let mut stopped: Option<(anyhow::Error, Instant)> = None;
         let mut measured = Instant::now();
         // After the end, only what is in the pipe is read: a daemon may go on writing for ever.
@@ -210,6 +210,7 @@ impl<'a> Runner<'a> {
             let _ = poll(&mut ready, Some(&Timespec { tv_sec: 0, tv_nsec: TICK.as_nanos() as _ }));
             let mut trouble = if left_to_read.is_none() { self.check() } else { Ok(()) };
             if ready[0].revents().contains(PollFlags::IN) {
+                buffer.resize(1 << 16, 0);
                 let count = output.read(&mut buffer)?;
                 left_to_read = left_to_read.map(|left| left.saturating_sub(count));
                 trouble = trouble.and(self.log.pass(&mut stream, Some(&buffer[..count])));

@@ -50,10 +50,8 @@ pub(super) enum Call {
 
 impl Call {
     /// Whether it goes by notification where it can: those that are frequent, and safe to start again.
-    /// `execveat` always stops, since a command's first call is where the tracer takes its listener.
     pub(super) fn is_notified(self) -> bool {
         matches!(self, One(..) | Two(..) | Stat(_) | SetTimes | Open(..))
-            && !matches!(self, One(Name { start: Some(_), .. }, Run, _))
     }
 }
 

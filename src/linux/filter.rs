@@ -9,8 +9,21 @@ use std::sync::LazyLock;
 
 pub(super) const FOREIGN: u32 = 0xFFFF;
 
-/// One that notifies where it can, and one that always stops.
-pub(super) static PROGRAMS: LazyLock<[Vec<sock_filter>; 2]> = LazyLock::new(|| [true, false].map(program));
+pub(super) static NOTIFYING: LazyLock<Vec<sock_filter>> = LazyLock::new(|| program(true));
+pub(super) static STOPPING: LazyLock<Vec<sock_filter>> = LazyLock::new(|| program(false));
+
+/// Puts this thread, and all that it starts, behind a filter. Returns the listener, if `flags` ask for one.
+pub(super) fn install(program: &[sock_filter], flags: c_ulong) -> Option<c_int> {
+    let program = sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
+    // Without `SPEC_ALLOW`, some kernels slow every filtered process with speculation barriers.
+    let flags = flags | SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    // SAFETY: the kernel only reads the program.
+    let outcome = unsafe {
+        prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+        syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+    };
+    (outcome >= 0).then_some(outcome as c_int)
+}
 
 fn program(notifies: bool) -> Vec<sock_filter> {
     // Offsets into `seccomp_data`, on little-endian machines.

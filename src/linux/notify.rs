@@ -5,32 +5,81 @@
 //! notifications cannot be had.
 
 use super::calls::{self, Call};
-use super::{Intent, Refusal, Watcher, decode, ptrace};
+use super::{Intent, Refusal, Watcher, decode, filter, ptrace};
+use crate::parallel::Errand;
 use libc::pid_t;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
-use std::io;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
-use std::sync::{LazyLock, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Mutex};
 
-/// Only x86-64 lets a tracer undo an interruption, and some container runtimes forbid taking a descriptor.
-pub(super) static IS_AVAILABLE: LazyLock<bool> =
-    LazyLock::new(|| cfg!(target_arch = "x86_64") && take(std::process::id() as pid_t, libc::STDERR_FILENO).is_ok());
+type Judge = Box<dyn Fn(libc::seccomp_notif) -> Refusal + Send>;
 
-/// A copy of another process's descriptor.
-pub(super) fn take(pid: pid_t, descriptor: RawFd) -> io::Result<OwnedFd> {
-    let process = pidfd_open(Pid::from_raw(pid).ok_or(io::ErrorKind::InvalidInput)?, PidfdFlags::empty())?;
-    Ok(pidfd_getfd(process, descriptor, PidfdGetfdFlags::empty())?)
+/// Hears the calls of one command at a time. A filter is slow to install, so it is put on a thread that does nothing
+/// but start commands, and they inherit it. A second thread answers them.
+pub(super) struct Listener {
+    starter: Sender<Errand>,
+    judge: Arc<Mutex<Option<Judge>>>,
+}
+
+impl Listener {
+    /// Runs `command` with a listener that reports to `watcher`, or with none where notifications cannot be had.
+    pub(super) fn lend<T>(watcher: &Mutex<&mut dyn Watcher>, command: impl FnOnce(Option<&Listener>) -> T) -> T {
+        static IDLE: Mutex<Vec<Listener>> = Mutex::new(Vec::new());
+        let idle = IDLE.lock().unwrap().pop();
+        let Some(listener) = idle.or_else(Listener::new) else { return command(None) };
+        let judge = |request: libc::seccomp_notif| {
+            let call = notified_call(request.data.nr.into()).expect("the filter follows the same table");
+            decode::judge_call(request.pid as pid_t, call, request.data.args, *watcher.lock().unwrap())
+        };
+        let outcome = scope_lock::lock_scope(|scope| {
+            *listener.judge.lock().unwrap() = Some(Box::new(scope.fn_(&judge)));
+            let outcome = command(Some(&listener));
+            *listener.judge.lock().unwrap() = None;
+            outcome
+        });
+        IDLE.lock().unwrap().push(listener);
+        outcome
+    }
+
+    fn new() -> Option<Listener> {
+        // Only x86-64 lets a tracer undo an interruption.
+        static IS_AVAILABLE: AtomicBool = AtomicBool::new(cfg!(target_arch = "x86_64"));
+        if !IS_AVAILABLE.load(Ordering::Relaxed) {
+            return None;
+        }
+        let ((starter, errands), (tell, told)) = (channel::<Errand>(), channel());
+        std::thread::spawn(move || {
+            // Refused before Linux 5.19, and beneath another listener.
+            let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+            let _ = tell.send(filter::install(&filter::NOTIFYING, flags));
+            errands.into_iter().for_each(|errand| errand(()));
+        });
+        let Ok(Some(descriptor)) = told.recv() else {
+            IS_AVAILABLE.store(false, Ordering::Relaxed);
+            return None;
+        };
+        // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
+        let descriptor = unsafe { OwnedFd::from_raw_fd(descriptor) };
+        let listener = Listener { starter, judge: Arc::default() };
+        let judge = listener.judge.clone();
+        std::thread::spawn(move || serve(&descriptor, &judge));
+        Some(listener)
+    }
+
+    /// Runs `start` on the thread that has the filter. It must name no file.
+    pub(super) fn behind_filter(&self, start: impl FnOnce() + Send + 'static) {
+        self.starter.send(Box::new(|()| start())).expect("the thread stays");
+    }
 }
 
 fn notified_call(number: i64) -> Option<Call> {
     calls::table().find(|(known, call)| *known == number && call.is_notified()).map(|(_, call)| *call)
 }
 
-/// Answers notifications until `ended` can be read.
-pub(super) fn serve(listener: &OwnedFd, ended: &OwnedFd, watcher: &Mutex<&mut dyn Watcher>) {
+fn serve(listener: &OwnedFd, judge: &Mutex<Option<Judge>>) -> ! {
     // Kernels before 6.6 refuse this, and are only slower for it.
     // SAFETY: this request takes a plain number.
     let share_cpu = |is_on: bool| unsafe {
@@ -39,13 +88,6 @@ pub(super) fn serve(listener: &OwnedFd, ended: &OwnedFd, watcher: &Mutex<&mut dy
     share_cpu(true);
     let mut previous = 0;
     loop {
-        let mut sources = [PollFd::new(listener, PollFlags::IN), PollFd::new(ended, PollFlags::IN)];
-        let had_to_queue = poll(&mut sources, Some(&Timespec::default())).is_ok_and(|ready| ready > 0);
-        if !had_to_queue && poll(&mut sources, None).is_err() {
-            continue;
-        } else if !sources[0].revents().contains(PollFlags::IN) {
-            return;
-        }
         // SAFETY: all zeroes is a valid request, and the kernel demands it. It then writes one request.
         let (request, outcome) = unsafe {
             let mut request: libc::seccomp_notif = std::mem::zeroed();
@@ -56,12 +98,11 @@ pub(super) fn serve(listener: &OwnedFd, ended: &OwnedFd, watcher: &Mutex<&mut dy
         if outcome != 0 {
             continue;
         }
-        let call = notified_call(request.data.nr.into()).expect("the filter follows the same table");
-        let refusal = decode::judge_call(request.pid as pid_t, call, request.data.args, *watcher.lock().unwrap());
+        let refusal = judge.lock().unwrap().as_ref().and_then(|judge| judge(request));
         let flags = if refusal.is_none() { libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32 } else { 0 };
         let answer = libc::seccomp_notif_resp { id: request.id, val: 0, error: -refusal.unwrap_or(0), flags };
-        // One that came while another was served has a CPU of its own to go back to.
-        let is_from_elsewhere = std::mem::replace(&mut previous, request.pid) != request.pid && had_to_queue;
+        // Programs that take turns here would all end up on this CPU, so the kernel places those itself.
+        let is_from_elsewhere = std::mem::replace(&mut previous, request.pid) != request.pid;
         is_from_elsewhere.then(|| share_cpu(false));
         // SAFETY: the kernel reads one answer. It fails only if the thread was killed meanwhile.
         unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer) };

@@ -110,8 +110,9 @@ pub(super) fn read_memory(pid: pid_t, address: u64, buffer: &mut [u8]) -> io::Re
 pub(super) fn wait(pid: pid_t) -> Option<(pid_t, c_int)> {
     loop {
         let mut status = 0;
+        let whose = if pid < 0 { libc::__WNOTHREAD } else { 0 };
         // SAFETY: the kernel writes one int to `status`.
-        match unsafe { libc::waitpid(pid, &mut status, libc::__WALL | libc::__WNOTHREAD) } {
+        match unsafe { libc::waitpid(pid, &mut status, libc::__WALL | whose) } {
             -1 if io::Error::last_os_error().kind() == io::ErrorKind::Interrupted => {}
             -1 => return None,
             pid => return Some((pid, status)),

@@ -3,16 +3,18 @@
 //! The standard library cannot do this: its `spawn` returns only after the exec, too late to attach a tracer, and
 //! with a hook before the exec it forks, at a cost that grows with the size of the graph.
 
-use super::{filter, notify, ptrace};
+use super::notify::Listener;
+use super::{filter, ptrace};
 use libc::{c_char, c_int, c_void, pid_t};
+use rustix::fs::{Mode, OFlags};
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsString};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicI32, AtomicU32, Ordering};
+use std::sync::{LazyLock, Mutex};
 
 /// Where a command finds the job server: high enough to be out of a script's way.
 pub const JOB_SERVER_FD: RawFd = 100;
@@ -24,6 +26,10 @@ const STACK_SIZE: usize = 64 << 10;
 /// Held until a new child has closed our descriptors. A program that we have just written cannot be run while
 /// some child still holds it open ("Text file busy").
 static CLONING: Mutex<()> = Mutex::new(());
+
+static TERMINAL: LazyLock<Option<OwnedFd>> = LazyLock::new(|| {
+    rustix::fs::open("/dev/tty", OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).ok()
+});
 
 /// Runs a short query of kiln's own, with no input, log or trace.
 pub fn ask(command: &mut std::process::Command) -> io::Result<std::process::Output> {
@@ -44,6 +50,15 @@ pub struct Launch<'a> {
     pub job_server: Option<BorrowedFd<'a>>,
 }
 
+/// How a child comes to be behind the seccomp filter.
+#[derive(Clone, Copy)]
+pub(super) enum Filter<'a> {
+    None,
+    /// It installs one that always stops.
+    Own,
+    InheritedFrom(&'a Listener),
+}
+
 /// The handshake. The kernel itself writes `GONE` when the child execs or dies.
 const GONE: u32 = 0;
 const STARTING: u32 = 1;
@@ -52,16 +67,17 @@ const GO: u32 = 3;
 
 /// All that the child reads. It may not allocate or lock, since it runs beside our threads in our memory.
 struct Shared {
-    /// The program, the folder, the arguments and the environment, which the two lists point into.
+    /// The program, the arguments and the environment, which the two lists point into.
     texts: Vec<CString>,
     arguments: Vec<*const c_char>,
     environment: Vec<*const c_char>,
     stdio: [RawFd; 3],
-    extra: [Option<std::os::fd::OwnedFd>; 2],
-    /// Filters and their flags. The first that the kernel takes is used.
-    filters: Vec<(libc::sock_fprog, libc::c_ulong)>,
-    /// The child's descriptor for notifications, or 0.
-    listener: AtomicI32,
+    extra: [Option<OwnedFd>; 2],
+    folder: OwnedFd,
+    terminal: Option<RawFd>,
+    filter: Option<&'static [libc::sock_filter]>,
+    /// The kernel writes it before the child runs.
+    pid: AtomicI32,
     parent: pid_t,
     stage: AtomicU32,
     errno: AtomicI32,
@@ -75,16 +91,16 @@ pub(super) struct Child {
 }
 
 impl Child {
-    /// A child that has not yet run its program. A `traced` one will do so behind the seccomp filter.
-    pub(super) fn create(launch: &Launch, traced: bool, lifeline: Option<BorrowedFd>) -> io::Result<Child> {
+    /// A child that has not yet run its program.
+    pub(super) fn create(launch: &Launch, filter: Filter, lifeline: Option<BorrowedFd>) -> io::Result<Child> {
         let variables =
             launch.environment.iter().map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat());
-        let paths = [launch.program, launch.folder, launch.program].map(|path| path.as_os_str().as_bytes().to_vec());
+        let paths = [launch.program; 2].map(|path| path.as_os_str().as_bytes().to_vec());
         let arguments = launch.arguments.iter().map(|argument| argument.as_bytes().to_vec());
         let texts =
             paths.into_iter().chain(arguments).chain(variables).map(CString::new).collect::<Result<Vec<_>, _>>()?;
         let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect();
-        let (arguments, environment) = texts[2..].split_at(1 + launch.arguments.len());
+        let (arguments, environment) = texts[1..].split_at(1 + launch.arguments.len());
         // Copies above the fixed numbers, so that moving one into place cannot overwrite the other.
         let above =
             |fd: Option<BorrowedFd>| fd.map(|fd| rustix::io::fcntl_dupfd_cloexec(fd, LIFELINE_FD + 1)).transpose();
@@ -94,50 +110,35 @@ impl Child {
             texts,
             stdio: launch.stdio.map(|fd| fd.as_raw_fd()),
             extra: [above(launch.job_server)?, above(lifeline)?],
-            filters: if traced { filters() } else { Vec::new() },
-            listener: AtomicI32::new(0),
+            folder: rustix::fs::open(launch.folder, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?,
+            terminal: TERMINAL.as_ref().map(AsRawFd::as_raw_fd),
+            filter: matches!(filter, Filter::Own).then(|| &filter::STOPPING[..]),
+            pid: AtomicI32::new(0),
             parent: std::process::id() as pid_t,
             stage: AtomicU32::new(STARTING),
             errno: AtomicI32::new(0),
         });
         let mut stack = Vec::<u8>::with_capacity(STACK_SIZE);
 
+        let (address, top) =
+            ((&raw const *shared).expose_provenance(), stack.as_mut_ptr().expose_provenance() + STACK_SIZE);
+        // SAFETY: both stay until the stage has moved on, and `Child` keeps them until the child has left our memory.
+        let start = move || unsafe { clone(address, top) };
         let _cloning = CLONING.lock().unwrap();
-        // SAFETY: the child gets a stack of its own and only reads `shared`, apart from its atomics. `Child` keeps
-        // both alive until the kernel reports the child gone from our memory. Signals are blocked across the clone,
-        // so none of our handlers runs in the child.
-        let (pid, error) = unsafe {
-            let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-            libc::sigfillset(&mut all);
-            libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-            let top = stack.as_mut_ptr().add(STACK_SIZE).map_addr(|address| address & !15).cast();
-            let flags = libc::CLONE_VM | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD;
-            let none = std::ptr::null_mut::<c_void>();
-            let pid = libc::clone(
-                child_main,
-                top,
-                flags,
-                (&raw const *shared).cast_mut().cast(),
-                none,
-                none,
-                shared.stage.as_ptr(),
-            );
-            let error = (pid < 0).then(io::Error::last_os_error);
-            libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-            (pid, error)
-        };
-        error.map_or(Ok(()), Err)?;
+        match filter {
+            Filter::InheritedFrom(listener) => listener.behind_filter(start),
+            Filter::None | Filter::Own => start(),
+        }
         wait_while(&shared.stage, STARTING);
-        Ok(Child { pid, shared, _stack: stack })
+        let child = Child { pid: shared.pid.load(Ordering::SeqCst), shared, _stack: stack };
+        if child.pid == 0 {
+            child.start_error()?;
+        }
+        Ok(child)
     }
 
     pub(super) fn release(&self) {
         advance(&self.shared.stage, READY, GO);
-    }
-
-    /// Its descriptor for notifications, from its first stop until it execs.
-    pub(super) fn listener(&self) -> Option<RawFd> {
-        Some(self.shared.listener.load(Ordering::SeqCst)).filter(|&descriptor| descriptor > 0)
     }
 
     /// Why the program did not start, once the process has ended.
@@ -158,15 +159,26 @@ impl Drop for Child {
     }
 }
 
-fn filters() -> Vec<(libc::sock_fprog, libc::c_ulong)> {
-    let [notifying, stopping] = filter::PROGRAMS
-        .each_ref()
-        .map(|program| libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() });
-    // Without `SPEC_ALLOW`, some kernels slow every filtered process with speculation barriers.
-    let plain = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
-    // Refused before Linux 5.19, and beneath another listener.
-    let listening = plain | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-    notify::IS_AVAILABLE.then_some((notifying, listening)).into_iter().chain([(stopping, plain)]).collect()
+/// # Safety
+///
+/// The addresses are of a [`Shared`] and of the end of an unused stack, which last until its stage is `GONE`.
+unsafe fn clone(shared: usize, top: usize) {
+    let [shared, top] = [shared, top & !15].map(std::ptr::with_exposed_provenance_mut::<c_void>);
+    // SAFETY: the child only reads `shared`, apart from its atomics. Signals are blocked across the clone, so none
+    // of our handlers runs in the child.
+    unsafe {
+        let Shared { pid, stage, errno, .. } = &*shared.cast::<Shared>();
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let flags = libc::CLONE_VM | libc::CLONE_PARENT_SETTID | libc::CLONE_CHILD_CLEARTID | libc::SIGCHLD;
+        let no_tls = std::ptr::null_mut::<c_void>();
+        if libc::clone(child_main, top, flags, shared, pid.as_ptr(), no_tls, stage.as_ptr()) < 0 {
+            errno.store(*libc::__errno_location(), Ordering::SeqCst);
+            advance(stage, STARTING, GONE);
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+    }
 }
 
 fn wait_while(stage: &AtomicU32, value: u32) {
@@ -194,8 +206,13 @@ extern "C" fn child_main(shared: *mut c_void) -> c_int {
         if libc::getppid() != shared.parent {
             libc::_exit(127);
         }
-        // A session of its own has no terminal to prompt on, and gets Ctrl-C only from us.
-        libc::setsid();
+        // It gets Ctrl-C only from us, and has no terminal to prompt on. A session of its own would do both, but the
+        // kernel schedules that as a group apart, which slows every traced call and escapes `nice`.
+        libc::setpgid(0, 0);
+        shared.terminal.inspect(|&terminal| _ = libc::ioctl(terminal, libc::TIOCNOTTY));
+        if libc::fchdir(shared.folder.as_raw_fd()) != 0 {
+            return fail();
+        }
         libc::umask(0o022);
         for (target, source) in (0..).zip(shared.stdio) {
             libc::dup2(source, target);
@@ -208,9 +225,6 @@ extern "C" fn child_main(shared: *mut c_void) -> c_int {
         }
         libc::syscall(libc::SYS_close_range, 3, JOB_SERVER_FD - 1, 0);
         libc::syscall(libc::SYS_close_range, LIFELINE_FD + 1, c_int::MAX, 0);
-        if libc::chdir(shared.texts[1].as_ptr()) != 0 {
-            return fail();
-        }
         advance(&shared.stage, STARTING, READY);
         for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGPIPE, libc::SIGXFSZ] {
             libc::signal(signal, libc::SIG_DFL);
@@ -220,18 +234,11 @@ extern "C" fn child_main(shared: *mut c_void) -> c_int {
         libc::prctl(libc::PR_SET_PDEATHSIG, 0);
         let nothing: libc::sigset_t = std::mem::zeroed();
         libc::sigprocmask(libc::SIG_SETMASK, &nothing, std::ptr::null_mut());
-        if !shared.filters.is_empty() {
-            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-            let install = |(filter, flags): &(libc::sock_fprog, libc::c_ulong)| {
-                libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, *flags, filter)
-            };
-            match shared.filters.iter().map(install).find(|&outcome| outcome >= 0) {
-                Some(listener) => shared.listener.store(listener as RawFd, Ordering::SeqCst),
-                None => return fail(),
-            }
+        if shared.filter.is_some_and(|program| filter::install(program, 0).is_none()) {
+            return fail();
         }
         let (arguments, environment) = (shared.arguments.as_ptr(), shared.environment.as_ptr());
-        libc::syscall(libc::SYS_execveat, libc::AT_FDCWD, shared.texts[0].as_ptr(), arguments, environment, 0);
+        libc::execve(shared.texts[0].as_ptr(), arguments, environment);
         fail()
     }
 }

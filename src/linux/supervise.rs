@@ -3,7 +3,7 @@
 //! The supervisor holds one end of a socket. When the other end closes, because kiln asked or died, it kills every
 //! descendant. When the command ends it sends back the wait status, or a negated `errno` if it never started.
 
-use super::spawn::{Child, LIFELINE_FD, Launch};
+use super::spawn::{Child, Filter, LIFELINE_FD, Launch};
 use super::{Family, OWN_PROGRAM, machine, ptrace};
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
@@ -28,7 +28,7 @@ pub fn run_untraced(launch: &Launch, family: &Family, spare_daemons: bool) -> io
     let arguments: Vec<OsString> = own.into_iter().chain(launch.arguments.iter().cloned()).collect();
     let child = Child::create(
         &Launch { program: OWN_PROGRAM.as_ref(), arguments: &arguments, ..*launch },
-        false,
+        Filter::None,
         Some(theirs.as_fd()),
     )?;
     drop(theirs);

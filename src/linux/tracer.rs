@@ -1,11 +1,12 @@
 //! Runs a command under ptrace, on the calling thread, until its last descendant has ended.
 
-use super::spawn::{Child, Launch};
+use super::notify::Listener;
+use super::spawn::{Child, Filter, Launch};
 use super::{Intent, Refusal, Watcher, decode, machine, notify, ptrace};
 use crate::model::Set;
 use libc::pid_t;
-use std::io;
-use std::os::fd::{AsFd, RawFd};
+use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -76,40 +77,26 @@ impl Family {
 }
 
 pub fn run_traced(launch: &Launch, family: &Family, watcher: &mut dyn Watcher) -> io::Result<ExitStatus> {
-    let child = Child::create(launch, true, None)?;
-    if let Err(error) = ptrace::request(libc::PTRACE_SEIZE, child.pid, OPTIONS as usize) {
-        let start_error = child.start_error();
-        // A child that failed early is already gone, and only needs reaping.
-        if start_error.is_err() {
-            ptrace::wait(child.pid);
+    let watcher = Mutex::new(watcher);
+    Listener::lend(&watcher, |listener| {
+        let child = Child::create(launch, listener.map_or(Filter::Own, Filter::InheritedFrom), None)?;
+        if let Err(error) = ptrace::request(libc::PTRACE_SEIZE, child.pid, OPTIONS as usize) {
+            let start_error = child.start_error();
+            // A child that failed early is already gone, and only needs reaping.
+            if start_error.is_err() {
+                ptrace::wait(child.pid);
+            }
+            return Err(start_error.err().unwrap_or(error));
         }
-        return Err(start_error.err().unwrap_or(error));
-    }
-    family.members().leader = Some(child.pid);
-    let (watcher, ended) = (Mutex::new(watcher), rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC)?);
-    let (watcher, ended) = (&watcher, &ended);
-    let exit = std::thread::scope(|threads| {
-        let listen = |descriptor| {
-            let listener = notify::take(child.pid, descriptor)?;
-            std::thread::Builder::new()
-                .spawn_scoped(threads, move || notify::serve(&listener, ended, watcher))
-                .map(drop)
-        };
-        let exit = follow(&child, family, watcher, listen);
-        let _ = rustix::io::write(ended, &1u64.to_ne_bytes());
-        exit
-    });
-    child.start_error().and(exit)
+        family.members().leader = Some(child.pid);
+        let exit = follow(&child, family, &watcher);
+        child.start_error().map(|()| exit)
+    })
 }
 
-/// Steers the child and all its descendants to their ends. `listen` is given its descriptor for notifications.
-fn follow(
-    child: &Child,
-    family: &Family,
-    watcher: &Mutex<&mut dyn Watcher>,
-    listen: impl FnOnce(RawFd) -> io::Result<()>,
-) -> io::Result<ExitStatus> {
-    let (mut listen, mut trouble) = (Some(listen), None);
+/// Steers the child and all its descendants to their ends.
+fn follow(child: &Child, family: &Family, watcher: &Mutex<&mut dyn Watcher>) -> ExitStatus {
+    let mut arguments = Vec::with_capacity(4096);
     let admit = |pid| {
         let mut members = family.members();
         members.threads.insert(pid);
@@ -142,12 +129,6 @@ fn follow(
                 continue;
             }
             libc::PTRACE_EVENT_SECCOMP => {
-                if let Some(Err(error)) =
-                    listen.take().zip(child.listener()).map(|(listen, descriptor)| listen(descriptor))
-                {
-                    trouble = Some(error);
-                    family.kill();
-                }
                 if let Some(errno) = decode::judge(pid, *watcher.lock().unwrap()) {
                     ptrace::refuse(pid, errno);
                 }
@@ -159,7 +140,11 @@ fn follow(
                 members.threads.insert(pid);
                 members.programs.insert(pid);
                 drop(members);
-                watcher.lock().unwrap().started(&std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default());
+                arguments.clear();
+                // `take` keeps the standard library from asking for a size that the file does not have.
+                let _ = std::fs::File::open(format!("/proc/{pid}/cmdline"))
+                    .and_then(|file| file.take(u64::MAX).read_to_end(&mut arguments));
+                watcher.lock().unwrap().started(&arguments);
             }
             // Job control: the process stays stopped until it gets SIGCONT, as it would untraced.
             libc::PTRACE_EVENT_STOP if signal != libc::SIGTRAP => {
@@ -172,7 +157,7 @@ fn follow(
         }
         ptrace::resume(pid, 0);
     }
-    trouble.map_or(Ok(exit), Err)
+    exit
 }
 
 /// Why commands cannot be traced here, if they cannot. Found out once, by trying.

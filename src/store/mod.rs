@@ -29,7 +29,7 @@ pub use verify::Verified;
 pub use writer::{PACKED_LIMIT, Writer};
 
 use crate::disk;
-use crate::model::{Digest, Tree};
+use crate::model::{Digest, Set, Tree};
 use anyhow::{Context, Result};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -43,6 +43,8 @@ pub struct Store {
     added: AtomicU64,
     /// Serialises changes to records within the process; a file lock does so between processes.
     records_lock: Mutex<Option<std::fs::File>>,
+    /// Lists of facts that this process has stored. Most nodes share theirs.
+    facts_held: Mutex<Set<Digest>>,
 }
 
 /// While a build holds one, collection spares all that was written or used since it began.
@@ -62,7 +64,14 @@ impl Store {
         let id = Self::identity(&root).with_context(|| {
             format!("cannot use {} as the cache; choose another with --cache-dir", folder.display())
         })?;
-        Ok(Store { root, id, lease: OnceLock::new(), added: AtomicU64::new(0), records_lock: Mutex::new(None) })
+        Ok(Store {
+            root,
+            id,
+            lease: OnceLock::new(),
+            added: AtomicU64::new(0),
+            records_lock: Mutex::new(None),
+            facts_held: Mutex::default(),
+        })
     }
 
     fn identity(root: &Path) -> Result<u64> {

@@ -77,10 +77,16 @@ impl Store {
     pub fn put_facts(&self, facts: &[Fact]) -> Result<Digest> {
         let bytes = disk::seal(&facts);
         let digest = Digest::of(&bytes);
+        if self.facts_held.lock().unwrap().contains(&digest) {
+            return Ok(digest);
+        }
+        // With the lease, collection spares the list from here on.
+        self.scratch()?;
         let path = self.object("facts", digest);
         if !(touch(&path) && std::fs::read(&path).is_ok_and(|stored| stored == bytes)) {
             self.put(&path, &bytes)?;
         }
+        self.facts_held.lock().unwrap().insert(digest);
         Ok(digest)
     }
 

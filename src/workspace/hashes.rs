@@ -17,10 +17,17 @@ impl Workspace {
         Stat::at(self.project_handle(), if path.as_os_str().is_empty() { Path::new(".") } else { path }, follow)
     }
 
+    /// The digest that the file at `path` had with this stamp, if that is known.
+    pub fn known_hash(&self, path: &Path, stamp: Stamp) -> Option<Digest> {
+        self.hashes
+            .get(path.as_os_str().as_encoded_bytes())
+            .filter(|(known, _)| *known == stamp)
+            .map(|(_, digest)| digest)
+    }
+
     /// The digest of the regular file at `path`, whose stamp was just taken.
     pub fn hash(&self, path: &Path, stamp: Stamp) -> io::Result<Digest> {
-        let key = path.as_os_str().as_encoded_bytes();
-        if let Some((_, digest)) = self.hashes.get(key).filter(|(known, _)| *known == stamp) {
+        if let Some(digest) = self.known_hash(path, stamp) {
             return Ok(digest);
         }
         let is_settled = stamp.is_settled(Stamp::now());
@@ -32,7 +39,7 @@ impl Workspace {
         )?;
         let digest = disk::hash(std::fs::File::from(file), stamp.size)?;
         if is_settled {
-            self.hashes.note(key, &(stamp, digest)).map_err(io::Error::other)?;
+            self.hashes.note(path.as_os_str().as_encoded_bytes(), &(stamp, digest)).map_err(io::Error::other)?;
         }
         Ok(digest)
     }

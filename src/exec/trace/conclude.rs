@@ -68,7 +68,7 @@ impl Observer<'_> {
         let sights: Vec<(Probe, Sight)> = sights.into_iter().collect();
         // Hashed first and compared second, so that a change in between is caught too.
         let seen: Vec<(Seen, bool)> = parallel::map(&sights, 2 * parallel::MANY, |(probe, sight)| {
-            let seen = if sight.kind.is_none() { Seen::Absent } else { host.observe(probe) };
+            let seen = as_met(probe, sight, host).unwrap_or_else(|| host.observe(probe));
             (seen, is_unchanged(probe, sight, seen, host))
         });
         if let Some(((probe, _), _)) = sights.iter().zip(&seen).find(|(_, (_, is_unchanged))| !is_unchanged) {
@@ -177,6 +177,19 @@ fn drop_implied_folders(found: &mut Vec<Found>) {
     let implied: Set<&[u8]> = present.flat_map(|path| Bytes::folders_above(path)).chain([&b""[..]]).collect();
     let implied: Set<Bytes> = implied.into_iter().map(Bytes::from).collect();
     found.retain(|Found { fact, .. }| !matches!(fact, Fact { probe: Probe::Path(path), seen: Seen::Folder } if implied.contains(path)));
+}
+
+/// What the command met, where that takes no look at the disk.
+fn as_met(probe: &Probe, sight: &Sight, host: &Host) -> Option<Seen> {
+    match (probe, sight.kind) {
+        (_, None) => Some(Seen::Absent),
+        (Probe::Path(_), Some(Kind::Folder)) => Some(Seen::Folder),
+        (Probe::Path(path), Some(kind)) => {
+            let digest = host.workspace().known_hash(path.as_path(), sight.stamp?)?;
+            Some(Seen::File { digest, executable: kind == Kind::Executable })
+        }
+        _ => None,
+    }
 }
 
 fn is_unchanged(probe: &Probe, sight: &Sight, seen: Seen, host: &Host) -> bool {

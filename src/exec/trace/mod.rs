@@ -1,6 +1,7 @@
 //! From what a command asks of the kernel to the facts in its record, and to what it may not do.
 
 mod conclude;
+mod interpreter;
 mod left_out;
 mod observer;
 mod resolve;

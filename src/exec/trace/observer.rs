@@ -1,13 +1,12 @@
 //! Judges each access as it happens: notes what the key does not cover, and refuses what a node may not do.
 
-use super::resolve::{Resolved, Resolver, as_path};
+use super::resolve::{Resolved, Resolver};
 use super::zones::{Bounds, Zone};
-use super::{SEARCH_MARKER, left_out};
+use super::{SEARCH_MARKER, interpreter, left_out};
 use crate::exec::Host;
 use crate::linux::{Intent, Refusal, Watcher};
 use crate::model::{Bytes, Item, Map, Probe, Seen, Set};
-use crate::workspace::{Kind, Stamp, elf};
-use std::io::Read;
+use crate::workspace::{Kind, Stamp};
 use std::net::SocketAddr;
 
 /// The kernel follows no longer chain of interpreters.
@@ -29,8 +28,6 @@ pub struct Observer<'a> {
     judged: Map<Vec<u8>, Judged>,
     /// Where the node has put something that may be a link. These are judged anew each time.
     fickle: Set<Vec<u8>>,
-    /// Programs whose interpreters are noted.
-    examined: Set<Vec<u8>>,
     pub(super) uses_cpu: bool,
     pub(super) uncacheable: Option<String>,
     pub(super) missing_edge: Option<(String, Bytes)>,
@@ -69,7 +66,6 @@ impl<'a> Observer<'a> {
             created: Set::default(),
             judged: Map::default(),
             fickle: Set::default(),
-            examined: Set::default(),
             uses_cpu: false,
             uncacheable: None,
             missing_edge: None,
@@ -264,54 +260,38 @@ impl<'a> Observer<'a> {
         None
     }
 
-    /// The kernel opens a program's interpreter without a system call of the program's.
-    fn interpreter_of(&mut self, found: &Resolved) -> Option<Vec<u8>> {
-        let can_change =
-            matches!(self.bounds.zone(&found.real), Zone::Own | Zone::SourceCopy) || self.is_created(&found.real);
-        if found.kind != Some(Kind::Executable) || !(can_change || self.examined.insert(found.real.clone())) {
-            return None;
+    /// Reads a program, and each interpreter after it.
+    fn run(&mut self, path: &[u8], follow: bool) -> Refusal {
+        let mut found = self.resolver.resolve(path, follow, self.bounds);
+        for _ in 0..MOST_INTERPRETERS {
+            if let refusal @ Some(_) = self.read(&found, Intent::Run) {
+                return refusal;
+            }
+            let stamp = found.stat.filter(|stat| stat.kind == Kind::Executable)?.stamp;
+            let interpreter = interpreter::of(&found.real, stamp)?;
+            if !interpreter.starts_with(b"/") {
+                self.blinded("a script whose #! line is a relative path");
+                break;
+            }
+            found = self.resolver.resolve(&interpreter, true, self.bounds);
         }
-        let file = std::fs::File::open(as_path(&found.real)).ok()?;
-        let mut head = Vec::with_capacity(4096);
-        (&file).take(4096).read_to_end(&mut head).ok()?;
-        match head.strip_prefix(b"#!") {
-            Some(line) => line.trim_ascii_start().split(u8::is_ascii_whitespace).next().map(<[u8]>::to_vec),
-            // An edited program may have moved the interpreter's name far into the file.
-            None => elf::linkage(&head)
-                .and_then(|linkage| linkage.interpreter)
-                .or_else(|| elf::linkage_of(as_path(&found.real))?.interpreter),
-        }
+        None
     }
 }
 
 impl Watcher for Observer<'_> {
     fn access(&mut self, path: &[u8], intent: Intent, follow: bool) -> Refusal {
         match intent {
-            Intent::Look => return self.judge_once(path, intent, follow, Judged::Looking),
-            Intent::Read => return self.judge_once(path, intent, follow, Judged::Reading),
+            Intent::Look => self.judge_once(path, intent, follow, Judged::Looking),
+            Intent::Read => self.judge_once(path, intent, follow, Judged::Reading),
             Intent::Write { .. } | Intent::Alter | Intent::Remove => {
-                return self.judge_once(path, intent, follow, Judged::Changing);
+                self.judge_once(path, intent, follow, Judged::Changing)
             }
-            _ => {}
-        }
-        let mut found = self.resolver.resolve(path, follow, self.bounds);
-        match intent {
-            Intent::List => self.read(&found, intent),
-            Intent::Run => {
-                for _ in 0..MOST_INTERPRETERS {
-                    if let refusal @ Some(_) = self.read(&found, intent) {
-                        return refusal;
-                    }
-                    let interpreter = self.interpreter_of(&found)?;
-                    if !interpreter.starts_with(b"/") {
-                        self.blinded("a script whose #! line is a relative path");
-                        break;
-                    }
-                    found = self.resolver.resolve(&interpreter, true, self.bounds);
-                }
-                None
+            Intent::Run => self.run(path, follow),
+            Intent::List | Intent::Create | Intent::Replace | Intent::Move | Intent::Share => {
+                let found = self.resolver.resolve(path, follow, self.bounds);
+                if intent == Intent::List { self.read(&found, intent) } else { self.write(&found, intent) }
             }
-            _ => self.write(&found, intent),
         }
     }
 
