@@ -11,6 +11,9 @@ use std::path::Path;
 /// The size of one read or write of a large file: it fits the processor's cache.
 pub const CHUNK: usize = 256 << 10;
 
+/// The bytes that [`seal`] adds.
+pub const SEAL: usize = 4;
+
 /// Removes whatever is at `path`, read-only folders included. Links are not followed.
 pub fn remove(path: &Path) -> Result<()> {
     let Ok(metadata) = path.symlink_metadata() else { return Ok(()) };
@@ -65,17 +68,20 @@ pub fn replace(path: &Path, scratch: &Path, bytes: &[u8]) -> Result<()> {
     publish(file.into_temp_path(), path)
 }
 
+pub fn encoded_size(value: &impl Serialize) -> usize {
+    postcard::experimental::serialized_size(value).expect("stored types have known lengths")
+}
+
 /// Encodes a value followed by a CRC-32, so that a torn or damaged file reads as absent.
 pub fn seal(value: &impl Serialize) -> Vec<u8> {
     // Measuring first is cheaper than growing, for the tree of a large result.
-    let encoded = postcard::experimental::serialized_size(value)
-        .and_then(|size| postcard::to_extend(value, Vec::with_capacity(size + 4)));
-    let mut bytes = encoded.expect("stored types have known lengths");
+    let mut bytes =
+        postcard::to_extend(value, Vec::with_capacity(encoded_size(value) + SEAL)).expect("it was measured");
     bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
     bytes
 }
 
-pub fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+pub fn unseal<'a, T: serde::Deserialize<'a>>(bytes: &'a [u8]) -> Option<T> {
     let (body, check) = bytes.split_last_chunk()?;
     (crc32fast::hash(body) == u32::from_le_bytes(*check)).then(|| postcard::from_bytes(body).ok())?
 }

@@ -34,6 +34,11 @@ pub fn map<T: Sync, R: Send, C: FromIterator<R>>(
     if RUNS_NODES.get() { both(all, || ()).0 } else { all() }.into_iter().collect()
 }
 
+/// Runs `work` on the pool while `prepare` reads ahead. A small job would not gain by it, so there only `work` runs.
+pub fn with_head_start<R: Send>(items: usize, prepare: impl FnOnce() + Send, work: impl FnOnce() -> R + Send) -> R {
+    if items < MANY { work() } else { rayon::join(work, prepare).0 }
+}
+
 /// What a thread that outlives its work is handed.
 pub type Errand = Box<dyn FnOnce(()) + Send>;
 

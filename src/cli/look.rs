@@ -5,12 +5,12 @@ use super::build::{LAST_BUILD, write_json};
 use super::session::Session;
 use super::shared::Shared;
 use super::{answer, answer_json, table};
-use crate::disk;
 use crate::engine::{Forecast, Options, Prospect};
 use crate::model::{Graph, Listener, Misuse, NodeId, secrets};
 use crate::pipeline::{Pipeline, Request};
 use crate::ui::{self, LastBuild, Report, counted, time};
 use crate::workspace::Workspace;
+use crate::{disk, parallel};
 use anyhow::{Result, bail};
 use camino::{Utf8Path, Utf8PathBuf};
 use serde_json::{Value, json};
@@ -218,12 +218,8 @@ pub(super) fn report(common: &Common, output: Option<Utf8PathBuf>, trace: Option
     request.defines.splice(..0, build.defines.iter().cloned());
     let session = Session::inspect(common, Pipeline::load(request)?)?;
     let (pipeline, engine) = (&session.pipeline, session.engine(Options::default())?);
-    let nodes: Vec<_> = pipeline
-        .graph
-        .needed_for(&pipeline.select(&build.targets)?)
-        .into_iter()
-        .map(|id| (id, engine.kept(&pipeline.graph[id].name)))
-        .collect();
+    let order = pipeline.graph.needed_for(&pipeline.select(&build.targets)?);
+    let nodes: Vec<_> = parallel::map(&order, parallel::MANY, |&id| (id, engine.kept(&pipeline.graph[id].name)));
     let with_events: crate::model::Set<&String> = build.events.iter().map(|event| &event.node).collect();
     if let Some((id, _)) =
         nodes.iter().find(|(id, kept)| kept.is_none() && !with_events.contains(&pipeline.graph[*id].name))

@@ -35,14 +35,15 @@ fn fetch_now(
     options: impl Fn(&[NodeId]) -> Options,
 ) -> Result<(u8, Vec<NodeId>)> {
     let mut worst = 0;
-    loop {
+    while !pending.is_empty() {
         let (now, later) = split(session, &pending, options(&pending))?;
         if now.is_empty() {
-            return Ok((worst, later));
+            break;
         }
         worst = worst.max(status(&run(session, Options { keep_going: true, ..options(&now) }, &now)?));
         pending = later;
     }
+    Ok((worst, pending))
 }
 
 fn pinned_among(graph: &Graph, nodes: &[NodeId]) -> Vec<NodeId> {

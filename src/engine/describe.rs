@@ -68,9 +68,6 @@ impl Pass<'_> {
             order.iter().copied().filter(|&id| !must_wait[id.index()] && !graph[id].late).filter(is_checked).collect();
         // In the order of the file, memory is read from front to back, and the first mistake is the one shown.
         ahead.sort_unstable();
-        if order.len() >= parallel::MANY {
-            rayon::join(|| engine.workspace.preload(), || engine.last.preload());
-        }
         let mut folders: Map<&Folder, Arc<Scan>> = Map::default();
         for folder in ahead.iter().flat_map(|&id| &graph[id].folders) {
             if !folders.contains_key(folder) {

@@ -105,7 +105,7 @@ impl Attempt<'_> {
 
     /// Also joins this run's facts with the folder's earlier ones.
     fn leave_memo(&self, work: &WorkFolder, mut memo: Memo, source: Option<&Tree>, altered_source: bool) -> Result<()> {
-        let Job { pass, id, plan, scans, .. } = self.job;
+        let Job { pass, id, plan, settings, scans, .. } = self.job;
         let is_traced = self.traces();
         let mut findings = self.findings.lock().unwrap();
         memo.facts.sort_unstable();
@@ -125,7 +125,9 @@ impl Attempt<'_> {
             (memo.facts, memo.steps) = Default::default();
         }
         (memo.configuration, memo.is_untraced, memo.ended) = (pass.configuration(*id, plan), !is_traced, Stamp::now());
-        (memo.inputs, memo.links) = (Tree::clone(scans.input_files()), pass.links(*id, source));
+        if is_watched(plan, settings) {
+            (memo.inputs, memo.links) = (Tree::clone(scans.input_files()), pass.links(*id, source));
+        }
         work.write(MEMO, &memo)
     }
 

@@ -112,7 +112,7 @@ impl Pass<'_> {
                 _ => return clean(false, "no work folder yet"),
             },
         };
-        match self.objection(id, &memo, scans, source) {
+        match self.objection(id, plan, &memo, scans, source) {
             Some(why) => clean(swaps, &why),
             None => Verdict { swaps, memo: Some(memo), words: "incremental".to_owned() },
         }
@@ -151,7 +151,7 @@ impl Pass<'_> {
         })
     }
 
-    fn objection(&self, id: NodeId, memo: &Memo, scans: &Scans, source: Option<&Tree>) -> Option<String> {
+    fn objection(&self, id: NodeId, plan: &Plan, memo: &Memo, scans: &Scans, source: Option<&Tree>) -> Option<String> {
         let engine = self.engine;
         if engine.options.force.contains(&id) {
             return Some("it is forced".to_owned());
@@ -159,10 +159,9 @@ impl Pass<'_> {
             return memo.void.clone();
         }
         // Without a trace, only a node that asks for it takes the risk, and never for a traced record.
-        let node = self.node(id);
+        let (node, settings) = (self.node(id), self.node(id).settings());
         let takes_the_risk = || {
-            node.settings().incremental == Some(true)
-                && (self.is_untraced(id) || node.always_runs || node.plan().container.is_some())
+            settings.incremental == Some(true) && (self.is_untraced(id) || node.always_runs || plan.container.is_some())
         };
         if memo.is_untraced && !takes_the_risk() {
             return Some("its last run was not traced".to_owned());
@@ -188,7 +187,7 @@ impl Pass<'_> {
         {
             return Some(format!("{probe} appeared where the build had looked for it in vain"));
         }
-        if !is_watched(&node.plan(), &node.settings()) {
+        if !is_watched(plan, &settings) {
             return None;
         } else if let Some(link) = self.changed_link(id, memo, source) {
             return Some(format!("the link {link} changed"));

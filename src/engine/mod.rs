@@ -35,6 +35,7 @@ pub use worker::{WORKER, work};
 use crate::exec::{Environment, Host, Log, Runner, Slots};
 use crate::fetch::{Lock, Subject};
 use crate::model::{Digest, Fact, Failure, Listener, Map, NodeId, Record, Set, Status, secrets};
+use crate::parallel;
 use crate::pipeline::Pipeline;
 use crate::store::Store;
 use crate::workspace::{Ledger, Workspace};
@@ -201,7 +202,8 @@ impl<'a> Engine<'a> {
                 Err(error) if error.is::<present::Lost>() => {}
                 Err(error) => return Err(error),
                 Ok(extra) => {
-                    let nodes = order.iter().map(|&id| pass.summarize(id, history.remove(&id))).collect();
+                    let nodes =
+                        parallel::map(&order, parallel::MANY, |&id| pass.summarize(id, history.get(&id).cloned()));
                     // The process is about to end, and freeing this piece by piece takes a good part of a no-op.
                     std::mem::forget(pass);
                     return Ok((

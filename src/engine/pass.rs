@@ -11,6 +11,7 @@ use crate::model::{
     Bytes, Digest, Folder, Graph, Hasher, Item, Map, Node, NodeId, Record, Role, Set, Status, Tree, secrets,
     without_bom,
 };
+use crate::parallel;
 use crate::pipeline::{Pipeline, Replanned};
 use crate::store::Damaged;
 use crate::workspace::Layout;
@@ -59,7 +60,9 @@ pub(super) struct Outcome {
 
 impl<'a> Pass<'a> {
     pub(super) fn new(engine: &'a Engine<'a>, pipeline: &'a Pipeline) -> Pass<'a> {
-        let nodes = pipeline.graph.nodes.iter().map(|_| Known::default()).collect();
+        let unknown = || pipeline.graph.nodes.iter().map(|_| Known::default()).collect();
+        let nodes =
+            parallel::with_head_start(pipeline.graph.nodes.len(), || engine.workspace.preload_hashes(), unknown);
         Pass {
             engine,
             pipeline,

@@ -122,15 +122,16 @@ impl Pass<'_> {
             return Ok(());
         }
         let workspace = self.engine.workspace;
+        let is_other =
+            |&id: &NodeId| self.has_outcome(id) && workspace.holds_other(&self.graph[id].name, self.wanted(id));
+        let others = || self.graph.ids().filter(is_other).collect::<Vec<_>>();
+        let others = parallel::with_head_start(self.graph.nodes.len(), || workspace.preload_mirrors(), others);
         let asked = if self.engine.options.all { order } else { targets };
         let needed = self.with_carried(asked.iter().copied().filter(|&id| self.has_outcome(id)));
         parallel::map::<_, _, Result<()>>(&needed, parallel::MANY, |&id| self.ensure(id))?;
 
-        parallel::map(&self.graph.ids().collect::<Vec<_>>(), parallel::MANY, |&id| {
+        parallel::map(&others.into_iter().filter(is_other).collect::<Vec<_>>(), parallel::MANY, |&id| {
             let name = &self.graph[id].name;
-            if !self.has_outcome(id) || !workspace.holds_other(name, self.wanted(id)) {
-                return Ok(());
-            }
             // Updating costs only the difference, and keeps the file times that work folders go by.
             match workspace.last_placed(name).is_some()
                 && self

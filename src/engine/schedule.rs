@@ -13,7 +13,7 @@ use super::pass::Pass;
 use super::present::Lost;
 use crate::exec::Request;
 use crate::exec::cancel::{self, Interrupted};
-use crate::model::{Event, Failure, Map, MissingInput, Misuse, NodeId, Status, secrets};
+use crate::model::{Event, Failure, Graph, Map, MissingInput, Misuse, NodeId, Status, secrets};
 use crate::parallel;
 use anyhow::Result;
 use std::collections::BinaryHeap;
@@ -65,15 +65,8 @@ pub(super) fn run(
     to_tend: Option<Sender<NodeId>>,
 ) -> Result<()> {
     let graph = pass.graph;
-    let edges = || order.iter().flat_map(|&id| graph[id].edges.iter().map(move |edge| (edge.to.index(), id)));
-    let mut first_dependant = vec![0u32; graph.nodes.len() + 1];
-    edges().for_each(|(to, _)| first_dependant[to] += 1);
-    (1..first_dependant.len()).for_each(|at| first_dependant[at] += first_dependant[at - 1]);
-    let mut dependants = vec![NodeId(0); first_dependant[graph.nodes.len()] as usize];
-    for (to, from) in edges() {
-        first_dependant[to] -= 1;
-        dependants[first_dependant[to] as usize] = from;
-    }
+    let (dependants, first_dependant) =
+        parallel::with_head_start(order.len(), || pass.engine.last.preload(), || dependants(graph, order));
     let (answer, answers) = channel();
     let mut scheduler = Scheduler {
         waiting_for: graph.nodes.iter().map(|node| node.edges.len() as u32).collect(),
@@ -106,6 +99,20 @@ pub(super) fn run(
         scheduler.run_queued(answers)?;
     }
     scheduler.error.map_or(Ok(()), Err)
+}
+
+/// See the fields of [`Scheduler`].
+fn dependants(graph: &Graph, order: &[NodeId]) -> (Vec<NodeId>, Vec<u32>) {
+    let edges = || order.iter().flat_map(|&id| graph[id].edges.iter().map(move |edge| (edge.to.index(), id)));
+    let mut first_dependant = vec![0u32; graph.nodes.len() + 1];
+    edges().for_each(|(to, _)| first_dependant[to] += 1);
+    (1..first_dependant.len()).for_each(|at| first_dependant[at] += first_dependant[at - 1]);
+    let mut dependants = vec![NodeId(0); first_dependant[graph.nodes.len()] as usize];
+    for (to, from) in edges() {
+        first_dependant[to] -= 1;
+        dependants[first_dependant[to] as usize] = from;
+    }
+    (dependants, first_dependant)
 }
 
 fn is_heavy(kind: &str) -> bool {

@@ -16,7 +16,8 @@ impl NodeId {
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Graph {
-    /// In the order of the file.
+    /// In the order of the file. A snapshot holds them apart.
+    #[serde(skip)]
     pub nodes: Vec<Node>,
     /// Every node, after all that it needs.
     pub order: Vec<NodeId>,

@@ -112,6 +112,7 @@ impl Tree {
             tree.entries.splice(..0, implied.into_iter().map(|path| Entry { path, item: Item::Folder }));
             tree.entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
         }
+        tree.entries.shrink_to_fit();
         tree
     }
 

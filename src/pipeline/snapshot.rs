@@ -1,11 +1,11 @@
 //! The expanded graph of the last build, with all that shaped it. Reading it is many times faster than YAML.
 
 use super::Request;
-use crate::disk;
 use crate::expr::Evaluator;
-use crate::model::{Digest, Graph, secrets};
+use crate::model::{Bytes, Digest, Graph, secrets};
 use crate::workspace::{Kind, Stamp, Stat, Workspace};
 use crate::yaml::{Mistake, Sources};
+use crate::{disk, parallel};
 use anyhow::Result;
 use camino::Utf8Path;
 use serde::{Deserialize, Serialize};
@@ -73,9 +73,14 @@ fn label(request: &Request) -> Option<Digest> {
 }
 
 pub(super) fn load(request: &Request) -> Option<Graph> {
-    let bytes = std::fs::read(Workspace::state_file(&request.project, "graph")).ok()?;
-    let (basis, graph): (Basis, Graph) = disk::unseal(bytes.strip_prefix(&label(request)?.0)?)?;
-    basis.holds(&request.project).then_some(graph)
+    let file = std::fs::File::open(Workspace::state_file(&request.project, "graph")).ok()?;
+    let bytes = disk::map(&file).ok()?;
+    let (basis, mut graph, nodes): (Basis, Graph, Vec<&[u8]>) = disk::unseal(bytes.strip_prefix(&label(request)?.0)?)?;
+    if !basis.holds(&request.project) {
+        return None;
+    }
+    graph.nodes = parallel::map::<_, _, Option<_>>(&nodes, parallel::MANY, |node| postcard::from_bytes(node).ok())?;
+    Some(graph)
 }
 
 pub(super) fn save(request: &Request, basis: &Basis, graph: &Graph) -> Result<()> {
@@ -84,12 +89,10 @@ pub(super) fn save(request: &Request, basis: &Basis, graph: &Graph) -> Result<()
     let has_credentials = graph.nodes.iter().flat_map(|node| node.texts()).chain(mirrors).any(secrets::has_credentials);
     // These need the pipeline's expressions during the build.
     let needs_files = graph.nodes.iter().any(|node| node.late || !node.accept_more.is_empty());
-    match label(request).filter(|_| !has_credentials && !needs_files) {
-        Some(label) => disk::replace(
-            &path,
-            path.parent().expect("it is in a folder"),
-            &[&label.0[..], &disk::seal(&(basis, graph))].concat(),
-        ),
-        None => disk::remove(&path),
-    }
+    let Some(label) = label(request).filter(|_| !has_credentials && !needs_files) else { return disk::remove(&path) };
+    // Each node is encoded on its own, so that they can be decoded side by side.
+    let nodes: postcard::Result<Vec<Bytes>> =
+        parallel::map(&graph.nodes, parallel::MANY, |node| postcard::to_stdvec(node).map(Bytes));
+    let bytes = [&label.0[..], &disk::seal(&(basis, graph, nodes?))].concat();
+    disk::replace(&path, path.parent().expect("it is in a folder"), &bytes)
 }

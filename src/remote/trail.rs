@@ -71,7 +71,7 @@ impl Remote {
         let entries =
             used.filter_map(|(key, result)| Some(Entry { key, offers: vec![self.known_offer(key, result)?] }));
         let fits = |entry: &Entry| {
-            length += disk::seal(entry).len();
+            length += disk::encoded_size(entry);
             length <= LONGEST
         };
         let _ = self.write_entry(name, &entries.take_while(fits).collect::<Vec<_>>(), Vec::new());

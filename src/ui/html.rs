@@ -4,6 +4,7 @@ use super::excerpt;
 use super::report::{Happened, LastBuild};
 use crate::engine::Kept;
 use crate::model::{Graph, Map, NodeId, Status, secrets};
+use crate::parallel;
 use crate::workspace::Workspace;
 use camino::Utf8Path;
 use serde_json::{Value, json};
@@ -16,7 +17,8 @@ pub fn html(project: &Utf8Path, graph: &Graph, nodes: &[(NodeId, Option<Kept>)],
     let happened: Map<&str, &Happened> = build.events.iter().map(|event| (event.node.as_str(), event)).collect();
     let position: Map<NodeId, usize> = nodes.iter().enumerate().map(|(at, (id, _))| (*id, at)).collect();
     let lines_each = (LOG_LINES / nodes.len().max(1)).clamp(20, 2000);
-    let described = nodes.iter().map(|(id, kept)| {
+    // Each is text at once, since as a value it takes ten times the memory.
+    let described: Vec<String> = parallel::map(nodes, parallel::MANY, |(id, kept)| {
         let (node, event) = (&graph[*id], happened.get(graph[*id].name.as_str()));
         let (log, cut) = excerpt::tail(&Workspace::log_file(project, &node.name), lines_each);
         let status = event.map_or(Status::Cached, |event| event.status);
@@ -38,10 +40,11 @@ pub fn html(project: &Utf8Path, graph: &Graph, nodes: &[(NodeId, Option<Kept>)],
             "log": log.join("\n"),
             "isLogCut": cut > 0,
         })
+        .to_string()
     });
-    let data = json!({"project": project.file_name(), "nodes": described.collect::<Vec<_>>()});
+    let data = format!(r#"{{"project":{},"nodes":[{}]}}"#, json!(project.file_name()), described.join(","));
     // No `<` is left in the data, so nothing in a log can end the script element that holds it.
-    let data = data.to_string().replace('<', "\\u003c");
+    let data = data.replace('<', "\\u003c");
     let page = include_str!("report/page.html")
         .replace("/*style*/", include_str!("report/style.css"))
         .replace("/*script*/", include_str!("report/script.js"));

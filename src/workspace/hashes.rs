@@ -44,8 +44,7 @@ impl Workspace {
         Ok(digest)
     }
 
-    /// Reads the ledgers that every build needs, side by side.
-    pub fn preload(&self) {
-        rayon::join(|| self.mirrors.preload(), || (self.hashes.preload(), self.journal.preload()));
+    pub fn preload_hashes(&self) {
+        self.hashes.preload();
     }
 }

@@ -1,20 +1,19 @@
-//! A persistent map in one append-only file, read in one go on first use.
+//! A persistent map in one append-only file, mapped on first use.
 //!
 //! A frame is: CRC-32 of the rest, length of key, length of value (each a little-endian `u32`), key, value.
 //! The last frame for a key counts. A value starts with a tag: removed, here, or in a file of its own.
-//! Reading stops at a torn frame, and the next write replaces it.
+//! Reading stops at a torn frame, and the next write makes a new file: one that others have mapped must not shrink.
 
 use crate::disk;
 use crate::model::{Bytes, Digest, Map};
 use anyhow::{Context, Result};
 use crossbeam_utils::sync::ShardedLock;
-use postcard::experimental::serialized_size;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::hash::BuildHasher;
 use std::marker::PhantomData;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 const HEADER: usize = 12;
@@ -35,11 +34,15 @@ pub struct Ledger<V> {
 
 #[derive(Default)]
 struct Log {
-    bytes: Vec<u8>,
+    /// The file as it was found, and how much of that is whole frames.
+    found: Option<memmap2::Mmap>,
+    whole: usize,
+    /// The frames that follow those.
+    added: Vec<u8>,
     /// From a key's hash to its last frame. If two keys collide, one is forgotten.
     index: Map<u64, usize>,
     frames: usize,
-    /// How much of `bytes` is in the file.
+    /// How much of `added` is in the file.
     saved: usize,
     file: Option<std::fs::File>,
 }
@@ -50,20 +53,36 @@ struct Frame<'a> {
     value: &'a [u8],
 }
 
+impl Frame<'_> {
+    fn first(bytes: &[u8]) -> Option<Frame<'_>> {
+        let length = |at: usize| Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?) as usize);
+        let (key_length, value_length) = (length(4)?, length(8)?);
+        let whole = bytes.get(..HEADER + key_length + value_length)?;
+        let (key, value) = whole[HEADER..].split_at(key_length);
+        Some(Frame { whole, key, value })
+    }
+
+    fn is_sound(&self) -> bool {
+        self.whole[..4] == crc32fast::hash(&self.whole[4..]).to_le_bytes()
+    }
+}
+
 impl Log {
-    fn load(bytes: Vec<u8>) -> Log {
-        let mut log = Log { bytes, ..Log::default() };
-        log.index.reserve(log.bytes.len() / 128);
-        while let Some(frame) =
-            log.frame(log.saved).filter(|frame| frame.whole[..4] == crc32fast::hash(&frame.whole[4..]).to_le_bytes())
-        {
-            let (hash, length) = (log.hash(frame.key), frame.whole.len());
-            log.index.insert(hash, log.saved);
+    fn load(path: &Path) -> Log {
+        let found = std::fs::File::open(path).and_then(|file| disk::map(&file)).ok();
+        let mut log = Log::default();
+        let bytes = found.as_deref().unwrap_or_default();
+        log.index.reserve(bytes.len() / 64);
+        while let Some(frame) = Frame::first(&bytes[log.whole..]).filter(Frame::is_sound) {
+            log.index.insert(log.hash(frame.key), log.whole);
             log.frames += 1;
-            log.saved += length;
+            log.whole += frame.whole.len();
         }
-        log.bytes.truncate(log.saved);
-        log
+        Log { found, ..log }
+    }
+
+    fn found(&self) -> &[u8] {
+        self.found.as_deref().unwrap_or_default()
     }
 
     fn hash(&self, key: &[u8]) -> u64 {
@@ -71,12 +90,7 @@ impl Log {
     }
 
     fn frame(&self, start: usize) -> Option<Frame<'_>> {
-        let rest = &self.bytes[start..];
-        let length = |at: usize| Some(u32::from_le_bytes(*rest.get(at..)?.first_chunk()?) as usize);
-        let (key_length, value_length) = (length(4)?, length(8)?);
-        let whole = rest.get(..HEADER + key_length + value_length)?;
-        let (key, value) = whole[HEADER..].split_at(key_length);
-        Some(Frame { whole, key, value })
+        Frame::first(start.checked_sub(self.whole).map_or_else(|| &self.found()[start..], |start| &self.added[start..]))
     }
 
     fn find(&self, key: &[u8]) -> Option<&[u8]> {
@@ -88,13 +102,13 @@ impl Log {
     }
 
     fn append(&mut self, key: &[u8], value: &[u8]) {
-        let start = self.bytes.len();
+        let start = self.added.len();
         for part in [&[0; 4], &(key.len() as u32).to_le_bytes(), &(value.len() as u32).to_le_bytes(), key, value] {
-            self.bytes.extend(part);
+            self.added.extend(part);
         }
-        let check = crc32fast::hash(&self.bytes[start + 4..]);
-        self.bytes[start..start + 4].copy_from_slice(&check.to_le_bytes());
-        self.index.insert(self.hash(key), start);
+        let check = crc32fast::hash(&self.added[start + 4..]);
+        self.added[start..start + 4].copy_from_slice(&check.to_le_bytes());
+        self.index.insert(self.hash(key), self.whole + start);
         self.frames += 1;
     }
 }
@@ -105,7 +119,7 @@ impl<V> Ledger<V> {
     }
 
     fn log(&self) -> &ShardedLock<Log> {
-        self.log.get_or_init(|| ShardedLock::new(Log::load(std::fs::read(&self.path).unwrap_or_default())))
+        self.log.get_or_init(|| ShardedLock::new(Log::load(&self.path)))
     }
 
     /// Reads the file now, on this thread.
@@ -141,17 +155,25 @@ impl<V> Ledger<V> {
     }
 
     fn flush(&self, log: &mut Log) -> Result<()> {
-        if !self.writable || log.saved == log.bytes.len() {
+        if !self.writable || log.saved == log.added.len() {
             return Ok(());
+        } else if log.found.is_none() || log.whole < log.found().len() {
+            return self.rewrite(log);
         }
-        if log.file.is_none() {
-            let file = disk::lock_file(&self.path)?;
-            file.set_len(log.saved as u64)?;
-            log.file = Some(file);
-        }
-        let written = log.file.as_ref().expect("opened above").write_all_at(&log.bytes[log.saved..], log.saved as u64);
+        let file = match &log.file {
+            Some(file) => file,
+            None => log.file.insert(disk::lock_file(&self.path)?),
+        };
+        let written = file.write_all_at(&log.added[log.saved..], (log.whole + log.saved) as u64);
         written.with_context(|| format!("cannot write {}", self.path.display()))?;
-        log.saved = log.bytes.len();
+        log.saved = log.added.len();
+        Ok(())
+    }
+
+    fn rewrite(&self, log: &mut Log) -> Result<()> {
+        let bytes = log.live().map(|frame| frame.whole).collect::<Vec<_>>().concat();
+        disk::replace(&self.path, self.path.parent().expect("a ledger is in a folder"), &bytes)?;
+        *log = Log::load(&self.path);
         Ok(())
     }
 
@@ -159,13 +181,7 @@ impl<V> Ledger<V> {
     pub fn save(&self) -> Result<()> {
         let Some(log) = self.log.get().filter(|_| self.writable) else { return Ok(()) };
         let mut log = log.write().unwrap();
-        if log.frames <= 64 + log.index.len() * 3 / 2 {
-            return self.flush(&mut log);
-        }
-        let bytes = log.live().map(|frame| frame.whole).collect::<Vec<_>>().concat();
-        disk::replace(&self.path, self.path.parent().expect("a ledger is in a folder"), &bytes)?;
-        *log = Log::load(bytes);
-        Ok(())
+        if log.frames <= 64 + log.index.len() * 3 / 2 { self.flush(&mut log) } else { self.rewrite(&mut log) }
     }
 }
 
@@ -187,12 +203,15 @@ impl<V: Serialize + DeserializeOwned> Ledger<V> {
 
     /// For values that are cheap to work out again: they reach the file with the next write.
     pub fn note(&self, key: impl AsRef<[u8]>, value: &V) -> Result<()> {
-        let bytes = if serialized_size(value)? > LARGEST_HERE && self.writable {
-            disk::replace(&self.apart(key.as_ref()), &self.path.with_extension("large"), &disk::seal(value))?;
-            vec![APART]
+        let mut bytes = disk::seal(value);
+        if bytes.len() > LARGEST_HERE && self.writable {
+            disk::replace(&self.apart(key.as_ref()), &self.path.with_extension("large"), &bytes)?;
+            bytes = vec![APART];
         } else {
-            postcard::to_extend(value, vec![HERE])?
-        };
+            // The frame has a check of its own.
+            bytes.truncate(bytes.len() - disk::SEAL);
+            bytes.insert(0, HERE);
+        }
         self.log().write().unwrap().append(key.as_ref(), &bytes);
         Ok(())
     }

@@ -42,6 +42,10 @@ pub struct Layout {
 }
 
 impl Workspace {
+    pub fn preload_mirrors(&self) {
+        self.mirrors.preload();
+    }
+
     /// The result that kiln last put in `out/NAME`, without a look at the disk.
     pub fn last_placed(&self, node: &str) -> Option<Digest> {
         match self.journal.get(node)? {
