@@ -139,23 +139,33 @@ pub(crate) fn race() {
             });
         };
         kiln.time(build);
-        for (site, line) in [(&ninja, ninja_build.as_str()), (&turbo, TURBO), (&bazel, bazel_build)] {
-            site.as_ref().map(|site| site.time(line));
-        }
-        check();
+        ninja.as_ref().map(|ninja| ninja.time(ninja_build));
         let no_op = || {
             let took = kiln.time(build);
             assert!(kiln.log().contains(" 0 ran"));
             took
         };
-        if nodes != 1000 {
-            run(
-                &format!("no-op, {nodes} nodes"),
-                41,
-                &[("kiln", Some(&no_op)), ("ninja", turn!(ninja => ninja.time(ninja_build)))],
-            );
+        // Before Bazel's server is started, which keeps a core busy long after its turn.
+        run(
+            &format!("no-op, {nodes} nodes"),
+            101,
+            &[("kiln", Some(&no_op)), ("ninja", turn!(ninja => ninja.time(ninja_build)))],
+        );
+        for (site, line) in [(&turbo, TURBO), (&bazel, bazel_build)] {
+            site.as_ref().map(|site| site.time(line));
         }
+        check();
         if nodes == 10_000 {
+            // A virtual machine may hand idle memory back to its host, and is then slow to get it again.
+            let rest = || std::thread::sleep(std::time::Duration::from_secs(2));
+            run(
+                "the same, after two idle seconds",
+                7,
+                &[
+                    ("kiln", Some(&|| (rest(), no_op()).1)),
+                    ("ninja", turn!(ninja => (rest(), ninja.time(ninja_build)).1)),
+                ],
+            );
             // The first node of the last layer but one that has three dependants.
             let edited = (nodes - 2 * nodes / LAYERS..)
                 .find(|node| graph.0.iter().filter(|deps| deps.contains(node)).count() == 3)
@@ -173,11 +183,10 @@ pub(crate) fn race() {
         }
         if nodes == 1000 {
             run(
-                "no-op, 1000 nodes",
+                "the same, beside Bazel's server",
                 21,
                 &[
                     ("kiln", Some(&no_op)),
-                    ("ninja", turn!(ninja => ninja.time(ninja_build))),
                     ("Turborepo", turn!(turbo => turbo.time(TURBO))),
                     ("Bazel", turn!(bazel => bazel.time(bazel_build))),
                 ],
@@ -204,7 +213,7 @@ pub(crate) fn race() {
             }
             run(
                 "cold, 1000 nodes",
-                3,
+                5,
                 &[
                     ("kiln", Some(&|| kiln.wipe("out ../cache").time(build))),
                     ("ninja", turn!(ninja => ninja.wipe("out .ninja_log").time(ninja_build))),

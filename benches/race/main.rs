@@ -3,6 +3,7 @@
 //! Arguments pick tables by name. `scripts/bench` installs the peers; one that is missing shows as such.
 
 mod abseil;
+mod commands;
 mod graph;
 #[path = "../../tests/e2e/nginx.rs"]
 mod nginx;
@@ -28,6 +29,8 @@ const TABLES: &[(&str, fn())] = &[
     ("nodes", wide::many_nodes),
     ("files", wide::many_files),
     ("kinds", wide::other_kinds_and_commands),
+    ("watch", commands::watch),
+    ("image", commands::image),
 ];
 
 fn main() {

@@ -51,6 +51,8 @@ const SOURCE_STEPS: &[Step] = &[
     ("`log`", "", "log cc"),
     ("`compare`", "$KILN build -q cc --report ../a.json", "compare ../a.json ../a.json"),
     ("`schema`", "", "schema"),
+    ("`completions`", "", "completions bash"),
+    ("`init`", "rm kiln.yaml", "init"),
 ];
 
 /// One column for each piece of work, which is made only when its turn comes.

@@ -98,8 +98,8 @@ impl Assembler<'_> {
         let packed: Vec<Packed> = parallel::map::<_, _, Result<_>>(&batches, 2, |batch| self.pack(batch))?;
         let binaries: Vec<&Binary> = packed.iter().flat_map(|batch| &batch.2).collect();
         let paths: Vec<&str> = files.iter().map(|(path, _)| *path).collect();
-        let tag = wheel_tag::choose(wheel.tag.as_deref(), &binaries, &paths)?;
-        wheel_tag::unfound_library(&binaries, &paths).inspect(|text| self.runner.log.note(text));
+        let (tag, warning) = wheel_tag::judge(wheel.tag.as_deref(), &binaries, &paths)?;
+        warning.inspect(|text| self.runner.log.note(text));
         let is_pure = binaries.is_empty() && tag.ends_with("-any");
 
         let holds_project =

@@ -73,18 +73,18 @@ fn needs<'b>(binaries: &[&'b Binary]) -> impl Iterator<Item = (&'b Binary, &'b S
     all.filter(|(_, library)| !SYSTEM_LIBRARIES.contains(&library.as_str()))
 }
 
-fn lacking<'b>(binaries: &[&'b Binary], paths: &[&str]) -> Option<(&'b Binary, &'b String)> {
+/// Checks a tag that was asked for, or works one out. Also says why a binary will not find a library by itself.
+/// `paths` are all the files in the wheel.
+pub(super) fn judge(asked: Option<&str>, binaries: &[&Binary], paths: &[&str]) -> Result<(String, Option<String>)> {
     let names: Set<&str> = paths.iter().filter_map(|path| path.rsplit('/').next()).collect();
-    needs(binaries).find(|(_, library)| !names.contains(library.as_str()))
+    let lacking =
+        needs(binaries).find(|(_, library)| !names.contains(library.as_str())).map(|(Binary { path, .. }, library)| {
+            format!("{path} needs {library}, which is not in the wheel, so the system or another package must have it")
+        });
+    Ok((choose(asked, binaries, lacking.is_none())?, lacking.or_else(|| off_run_path(binaries, paths))))
 }
 
-/// Says why a binary will not find a library in the wheel by itself. `paths` are all the files in it.
-pub(super) fn unfound_library(binaries: &[&Binary], paths: &[&str]) -> Option<String> {
-    if let Some((Binary { path, .. }, library)) = lacking(binaries, paths) {
-        return Some(format!(
-            "{path} needs {library}, which is not in the wheel, so the system or another package must have it"
-        ));
-    }
+fn off_run_path(binaries: &[&Binary], paths: &[&str]) -> Option<String> {
     let paths: Set<&[u8]> = paths.iter().map(|path| path.as_bytes()).collect();
     let finds = |&(binary, library): &(&Binary, &String)| {
         let folder = Bytes::split(binary.path.as_bytes()).0;
@@ -101,8 +101,8 @@ pub(super) fn unfound_library(binaries: &[&Binary], paths: &[&str]) -> Option<St
     ))
 }
 
-/// Checks a tag that was asked for, or works one out. `paths` are all the files in the wheel.
-pub(super) fn choose(asked: Option<&str>, binaries: &[&Binary], paths: &[&str]) -> Result<String> {
+/// A wheel `is_portable` if it holds every library that not every system has.
+fn choose(asked: Option<&str>, binaries: &[&Binary], is_portable: bool) -> Result<String> {
     for Binary { path, linkage, .. } in binaries {
         if let Some(outside) = linkage.needed.iter().chain(&linkage.search_paths).find(|entry| entry.starts_with('/')) {
             bail!(
@@ -118,7 +118,6 @@ pub(super) fn choose(asked: Option<&str>, binaries: &[&Binary], paths: &[&str]) 
     }
     let newest = binaries.iter().max_by_key(|binary| binary.glibc().unwrap_or(u32::MAX)).expect("there is a binary");
     let Some(asked) = asked else {
-        let is_portable = lacking(binaries, paths).is_none();
         let platform = newest
             .glibc()
             .filter(|_| is_portable)

@@ -24,7 +24,9 @@ struct Interests {
     /// Folders in which any name that comes or goes matters.
     listed: Set<PathBuf>,
     trees: Vec<PathBuf>,
+    /// The inputs that are more than single files.
     inputs: Vec<Selection>,
+    has_inputs: bool,
     /// Folders to watch, and whether with all beneath them.
     folders: Map<PathBuf, bool>,
 }
@@ -52,15 +54,18 @@ impl Interests {
                 interests.add_tree(session.workspace.folder_path(folder).unwrap_or_else(|_| project.join(&folder.path)))
             });
             let inputs = Selection::new(&node.inputs)?;
+            let mut reaches_far = false;
             for pattern in &inputs.included {
                 let base = tidy(&project.join(&pattern.base));
                 if Pattern::is_literal(&pattern.text) && !base.is_dir() {
                     interests.add_file(base)
                 } else {
-                    interests.watch(&base, true)
+                    interests.watch(&base, true);
+                    reaches_far = true;
                 }
             }
-            interests.inputs.push(inputs);
+            interests.has_inputs |= !inputs.included.is_empty();
+            interests.inputs.extend(reaches_far.then_some(inputs));
         }
         for path in session
             .engine(Options::default())?
@@ -101,9 +106,8 @@ impl Interests {
         let is_never_input =
             within.starts_with("out") || within.iter().any(|name| name == ".git" || name == "__pycache__");
         let is_input = || {
-            self.inputs.iter().any(|inputs| {
-                inputs.covers(within.as_os_str().as_encoded_bytes()) || (path.is_dir() && !inputs.included.is_empty())
-            })
+            self.inputs.iter().any(|inputs| inputs.covers(within.as_os_str().as_encoded_bytes()))
+                || (self.has_inputs && path.is_dir())
         };
         !is_never_input
             && (self.files.contains(path)
@@ -187,9 +191,9 @@ pub(super) fn watch(common: &Common, arguments: &Build) -> Result<u8> {
         loop {
             cancel::check()?;
             match receiver.recv_timeout(SETTLE) {
-                Ok(Ok(event)) if matches!(event.kind, EventKind::Access(_)) => {}
+                Ok(Ok(event)) if is_due || matches!(event.kind, EventKind::Access(_)) => {}
                 Ok(Ok(event)) => {
-                    is_due |= event.need_rescan()
+                    is_due = event.need_rescan()
                         || event.paths.iter().any(|path| !path.starts_with(&cache) && interests.cover(path, project))
                 }
                 Ok(Err(_)) => is_due = true,
