@@ -59,7 +59,7 @@ impl Pass<'_> {
         let (engine, graph) = (self.engine, self.graph);
         // What follows a node that always runs may read files that this one is yet to write.
         let mut must_wait = vec![false; graph.nodes.len()];
-        for &id in order {
+        for &id in order.iter().skip_while(|&&id| !graph[id].always_runs) {
             must_wait[id.index()] =
                 graph[id].edges.iter().any(|edge| must_wait[edge.to.index()] || graph[edge.to].always_runs);
         }

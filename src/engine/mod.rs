@@ -23,6 +23,7 @@ mod shared;
 mod shell;
 mod site;
 mod steps;
+mod summary;
 mod supersets;
 mod worker;
 
@@ -30,12 +31,12 @@ pub use delegate::Workers;
 pub use explain::{Explanation, Forecast, Kept, Prospect};
 pub use shared::Remotes;
 pub use shell::Shell;
+pub use summary::{NodeSummary, Summary};
 pub use worker::{WORKER, work};
 
 use crate::exec::{Environment, Host, Log, Runner, Slots};
 use crate::fetch::{Lock, Subject};
-use crate::model::{Digest, Fact, Failure, Listener, Map, NodeId, Record, Set, Status, secrets};
-use crate::parallel;
+use crate::model::{Digest, Fact, Listener, Map, NodeId, Record, Set, secrets};
 use crate::pipeline::Pipeline;
 use crate::store::Store;
 use crate::workspace::{Ledger, Workspace};
@@ -44,7 +45,7 @@ use crossbeam_utils::sync::ShardedLock;
 use pass::Pass;
 use serde::{Deserialize, Serialize};
 use std::sync::{Mutex, Once, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 #[derive(Clone, Default)]
 pub struct Options {
@@ -62,7 +63,7 @@ pub struct Options {
     pub locked: bool,
     pub no_trace: bool,
     pub accept_host: bool,
-    /// Describe each node's key in the summary.
+    /// List every node in the summary, and describe its key.
     pub describe: bool,
     pub remotes: Remotes,
 }
@@ -102,38 +103,6 @@ struct Last {
     uncached: Option<String>,
     /// When the cache last heard that the record is in use, in days since 1970.
     day: u32,
-}
-
-/// What became of one node.
-#[derive(Clone)]
-pub struct NodeSummary {
-    pub id: NodeId,
-    pub status: Status,
-    pub reason: String,
-    pub key: Option<Digest>,
-    pub result: Option<Digest>,
-    /// From the start of the build.
-    pub began: Duration,
-    pub took: Duration,
-    /// How long the run behind its result took.
-    pub cost: Duration,
-    pub peak_memory: u64,
-    pub failure: Option<Box<Failure>>,
-    pub explanation: Option<Box<Explanation>>,
-}
-
-pub struct Summary {
-    /// Dependencies first.
-    pub nodes: Vec<NodeSummary>,
-    pub targets: Vec<NodeId>,
-    pub restored: usize,
-    pub took: Duration,
-}
-
-impl Summary {
-    pub fn count(&self, status: Status) -> usize {
-        self.nodes.iter().filter(|node| node.status == status).count()
-    }
 }
 
 impl<'a> Engine<'a> {
@@ -202,14 +171,10 @@ impl<'a> Engine<'a> {
                 Err(error) if error.is::<present::Lost>() => {}
                 Err(error) => return Err(error),
                 Ok(extra) => {
-                    let nodes =
-                        parallel::map(&order, parallel::MANY, |&id| pass.summarize(id, history.get(&id).cloned()));
+                    let summary = pass.summarize(targets, &order, history, restored);
                     // The process is about to end, and freeing this piece by piece takes a good part of a no-op.
                     std::mem::forget(pass);
-                    return Ok((
-                        Summary { nodes, targets: targets.to_vec(), restored, took: self.started.elapsed() },
-                        extra,
-                    ));
+                    return Ok((summary, extra));
                 }
             }
         }

@@ -1,15 +1,14 @@
 //! One pass over the graph: what is known so far of each node.
 
+use super::Engine;
 use super::describe::Scans;
 use super::shared::as_loss;
-use super::{Engine, NodeSummary};
 use crate::exec::Runner;
 use crate::expr::Reads;
 use crate::fetch::Fetcher;
 use crate::model::plan::{Action, Source};
 use crate::model::{
-    Bytes, Digest, Folder, Graph, Hasher, Item, Map, Node, NodeId, Record, Role, Set, Status, Tree, secrets,
-    without_bom,
+    Bytes, Digest, Folder, Graph, Hasher, Item, Map, Node, NodeId, Record, Role, Set, Tree, without_bom,
 };
 use crate::parallel;
 use crate::pipeline::{Pipeline, Replanned};
@@ -60,7 +59,7 @@ pub(super) struct Outcome {
 
 impl<'a> Pass<'a> {
     pub(super) fn new(engine: &'a Engine<'a>, pipeline: &'a Pipeline) -> Pass<'a> {
-        let unknown = || pipeline.graph.nodes.iter().map(|_| Known::default()).collect();
+        let unknown = || parallel::map(&pipeline.graph.nodes, parallel::MANY, |_| Known::default());
         let nodes =
             parallel::with_head_start(pipeline.graph.nodes.len(), || engine.workspace.preload_hashes(), unknown);
         Pass {
@@ -243,29 +242,6 @@ impl<'a> Pass<'a> {
             store.put_note(name, &Bytes(bytes.clone())).map(|()| bytes)
         })
     }
-
-    /// `happened` is what the scheduler noted, if the node was anything but a plain hit.
-    pub(super) fn summarize(&self, id: NodeId, happened: Option<NodeSummary>) -> NodeSummary {
-        let mut summary = happened.unwrap_or_else(|| {
-            NodeSummary::new(id, if self.has_outcome(id) { Status::Cached } else { Status::Skipped })
-        });
-        if let Some(outcome) = self.nodes[id.index()].outcome.get() {
-            (summary.key, summary.result, summary.cost) = (Some(outcome.key), Some(outcome.result), outcome.cost);
-        } else if summary.status == Status::Skipped && summary.reason.is_empty() {
-            let lacking = self.graph[id].edges.iter().find(|edge| !self.has_outcome(edge.to));
-            summary.reason = lacking.map_or("the build stopped first".to_owned(), |edge| {
-                format!("`{}` was not built", self.graph[edge.to].name)
-            });
-        }
-        if !summary.reason.is_empty() {
-            summary.reason = secrets::mask(&summary.reason);
-        }
-        if self.engine.options.describe && self.graph[id].edges.iter().all(|edge| self.has_outcome(edge.to)) {
-            summary.explanation = self.explain(id).ok().map(Box::new);
-            summary.key = summary.key.or(summary.explanation.as_ref().and_then(|explanation| explanation.key));
-        }
-        summary
-    }
 }
 
 /// The file at a path, through links that stay in the tree.
@@ -277,23 +253,4 @@ fn file_at<'t>(tree: &'t Tree, path: &str) -> Option<&'t crate::model::File> {
             .filter(|_| !target.starts_with(b"/"))?;
     }
     if let Item::File(file) = tree.get(&path)? { Some(file) } else { None }
-}
-
-impl NodeSummary {
-    pub(super) fn new(id: NodeId, status: Status) -> NodeSummary {
-        let (began, took, cost) = Default::default();
-        NodeSummary {
-            id,
-            status,
-            reason: String::new(),
-            key: None,
-            result: None,
-            began,
-            took,
-            cost,
-            peak_memory: 0,
-            failure: None,
-            explanation: None,
-        }
-    }
 }

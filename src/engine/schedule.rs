@@ -13,7 +13,7 @@ use super::pass::Pass;
 use super::present::Lost;
 use crate::exec::Request;
 use crate::exec::cancel::{self, Interrupted};
-use crate::model::{Event, Failure, Graph, Map, MissingInput, Misuse, NodeId, Status, secrets};
+use crate::model::{Event, Failure, Map, MissingInput, Misuse, NodeId, Status, secrets};
 use crate::parallel;
 use anyhow::Result;
 use std::collections::BinaryHeap;
@@ -64,32 +64,14 @@ pub(super) fn run(
     history: &mut Map<NodeId, NodeSummary>,
     to_tend: Option<Sender<NodeId>>,
 ) -> Result<()> {
-    let graph = pass.graph;
-    let (dependants, first_dependant) =
-        parallel::with_head_start(order.len(), || pass.engine.last.preload(), || dependants(graph, order));
     let (answer, answers) = channel();
-    let mut scheduler = Scheduler {
-        waiting_for: graph.nodes.iter().map(|node| node.edges.len() as u32).collect(),
-        ready: order.iter().copied().filter(|&id| graph[id].edges.is_empty()).collect(),
-        queued: Queue::new(),
-        for_workers: Queue::new(),
-        on_workers: 0,
-        asked: 0,
-        answer: Some(answer),
-        to_tend,
-        heavy_queued: 0,
-        remaining: Vec::new(),
-        done: 0,
-        is_stopping: false,
-        error: None,
-        pass,
-        order,
-        history,
-        dependants,
-        first_dependant,
-    };
     pass.engine.listener.hear(Event::Planned { nodes: order.len() });
-    scheduler.decide_ready();
+    let start = || {
+        let mut scheduler = Scheduler::new(pass, order, history, answer, to_tend);
+        scheduler.decide_ready();
+        scheduler
+    };
+    let mut scheduler = parallel::with_head_start(order.len(), || pass.engine.last.preload(), start);
     let has_work = |scheduler: &Scheduler| !scheduler.queued.is_empty() || !scheduler.for_workers.is_empty();
     while scheduler.asked > 0 && !has_work(&scheduler) {
         scheduler.answered(answers.recv()?);
@@ -101,25 +83,50 @@ pub(super) fn run(
     scheduler.error.map_or(Ok(()), Err)
 }
 
-/// See the fields of [`Scheduler`].
-fn dependants(graph: &Graph, order: &[NodeId]) -> (Vec<NodeId>, Vec<u32>) {
-    let edges = || order.iter().flat_map(|&id| graph[id].edges.iter().map(move |edge| (edge.to.index(), id)));
-    let mut first_dependant = vec![0u32; graph.nodes.len() + 1];
-    edges().for_each(|(to, _)| first_dependant[to] += 1);
-    (1..first_dependant.len()).for_each(|at| first_dependant[at] += first_dependant[at - 1]);
-    let mut dependants = vec![NodeId(0); first_dependant[graph.nodes.len()] as usize];
-    for (to, from) in edges() {
-        first_dependant[to] -= 1;
-        dependants[first_dependant[to] as usize] = from;
-    }
-    (dependants, first_dependant)
-}
-
 fn is_heavy(kind: &str) -> bool {
     matches!(kind, "cmake" | "bazel")
 }
 
-impl Scheduler<'_> {
+impl<'p> Scheduler<'p> {
+    fn new(
+        pass: &'p Pass<'p>,
+        order: &'p [NodeId],
+        history: &'p mut Map<NodeId, NodeSummary>,
+        answer: Sender<NodeId>,
+        to_tend: Option<Sender<NodeId>>,
+    ) -> Self {
+        let graph = pass.graph;
+        let edges = || order.iter().flat_map(|&id| graph[id].edges.iter().map(move |edge| (edge.to.index(), id)));
+        let mut first_dependant = vec![0u32; graph.nodes.len() + 1];
+        edges().for_each(|(to, _)| first_dependant[to] += 1);
+        (1..first_dependant.len()).for_each(|at| first_dependant[at] += first_dependant[at - 1]);
+        let mut dependants = vec![NodeId(0); first_dependant[graph.nodes.len()] as usize];
+        for (to, from) in edges() {
+            first_dependant[to] -= 1;
+            dependants[first_dependant[to] as usize] = from;
+        }
+        Scheduler {
+            waiting_for: graph.nodes.iter().map(|node| node.edges.len() as u32).collect(),
+            ready: order.iter().copied().filter(|&id| graph[id].edges.is_empty()).collect(),
+            queued: Queue::new(),
+            for_workers: Queue::new(),
+            on_workers: 0,
+            asked: 0,
+            answer: Some(answer),
+            to_tend,
+            heavy_queued: 0,
+            remaining: Vec::new(),
+            done: 0,
+            is_stopping: false,
+            error: None,
+            pass,
+            order,
+            history,
+            dependants,
+            first_dependant,
+        }
+    }
+
     fn dependants_of(&self, id: NodeId) -> std::ops::Range<usize> {
         self.first_dependant[id.index()] as usize..self.first_dependant[id.index() + 1] as usize
     }

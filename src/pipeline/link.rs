@@ -65,9 +65,8 @@ fn order(pipeline: &Expanded, nodes: &[Node]) -> Result<Vec<NodeId>, Mistake> {
     needs.extend_with_edges(
         nodes.iter().zip(0u32..).flat_map(|(node, from)| node.edges.iter().map(move |edge| (from, edge.to.0))),
     );
-    // This way round it keeps the order of a file that has dependencies first, and memory is read from front to back.
-    if let Ok(sorted) = toposort(petgraph::visit::Reversed(&needs), None) {
-        return Ok(sorted.into_iter().map(|index| NodeId(index.index() as u32)).collect());
+    if let Ok(sorted) = toposort(&needs, None) {
+        return Ok(sorted.into_iter().rev().map(|index| NodeId(index.index() as u32)).collect());
     }
     let is_cyclic = |group: &Vec<NodeIndex>| group.len() > 1 || needs.contains_edge(group[0], group[0]);
     let start = kosaraju_scc(&needs)

@@ -165,8 +165,7 @@ impl Console {
             headline.extend((count > 0).then(|| format!(", {count} {word}")));
         }
         headline += &format!(" in {}", time(summary.took));
-        let saved: Duration =
-            summary.nodes.iter().filter(|node| node.status == Status::Cached).map(|node| node.cost).sum();
+        let saved = summary.saved;
         headline.extend((saved.as_secs() > 0).then(|| format!("; the cache saved {}", time(saved))));
         if self.is_github
             && let Err(error) = github::write_summary(summary, graph, &headline)

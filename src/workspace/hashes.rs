@@ -5,11 +5,13 @@ use crate::disk;
 use crate::model::Digest;
 use rustix::fs::{Mode, OFlags};
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 impl Workspace {
-    fn project_handle(&self) -> &std::fs::File {
-        &self.project_handles[rayon::current_thread_index().unwrap_or(0) % self.project_handles.len()]
+    fn project_handle(&self) -> BorrowedFd<'_> {
+        let turn = rayon::current_thread_index().unwrap_or(0).checked_rem(self.project_handles.len());
+        turn.map_or(rustix::fs::CWD, |turn| self.project_handles[turn].as_fd())
     }
 
     /// A relative path starts at the project.

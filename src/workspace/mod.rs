@@ -43,9 +43,9 @@ const STATE_FORMAT: &str = "state/1";
 
 pub struct Workspace {
     project: Utf8PathBuf,
-    /// Relative paths are looked up from here, which spares the kernel the way down to it. Threads that
-    /// shared one handle would fight over its count of users.
-    project_handles: [std::fs::File; 4],
+    /// Relative paths are looked up from here, which spares the kernel the way down to it. Threads that shared one
+    /// handle would fight over its count of users. There is none if the project is the current folder.
+    project_handles: Vec<std::fs::File>,
     out: PathBuf,
     /// The cache's real path, which is never part of an input.
     cache: PathBuf,
@@ -103,10 +103,11 @@ impl Workspace {
         let out = project.as_std_path().join("out");
         let state = |name| Self::state_file(project, name);
         let writable = lock.is_some();
-        let open = || std::fs::File::open(project).with_context(|| format!("cannot open {project}"));
+        let is_here = std::env::current_dir().is_ok_and(|here| here == project.as_std_path());
+        let handles = (0..if is_here { 0 } else { 4 }).map(|_| std::fs::File::open(project));
         Ok(Workspace {
             project: project.to_owned(),
-            project_handles: [open()?, open()?, open()?, open()?],
+            project_handles: handles.collect::<Result<_, _>>().with_context(|| format!("cannot open {project}"))?,
             cache: cache.canonicalize().unwrap_or_else(|_| cache.to_owned()),
             relocator: relocate::Relocator::new(project.as_str()),
             hashes: Ledger::new(state("hashes"), writable),
