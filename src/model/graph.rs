@@ -3,6 +3,7 @@
 use super::plan::{Plan, Settings, Source};
 use super::{Digest, secrets};
 use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
 
 /// An index into [`Graph::nodes`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -51,7 +52,7 @@ pub struct Node {
     pub late: bool,
     /// Boolean params for which a cached result with more of them on will do.
     pub accept_more: Vec<String>,
-    plan: String,
+    plan: Cow<'static, str>,
     settings: String,
 }
 
@@ -100,7 +101,7 @@ impl Node {
             exports_digest: (!settings.exports.is_empty())
                 .then(|| Digest::of(secrets::strip_credentials(&json(&settings.exports)).as_bytes())),
             pinned: plan.is_pinned(),
-            plan: json(plan),
+            plan: json(plan).into(),
             settings: if *settings == Settings::default() { String::new() } else { json(settings) },
             ..Node::default()
         };
@@ -111,6 +112,15 @@ impl Node {
         }
         node.plan_digest = Digest::of(node.public_plan().as_bytes());
         node
+    }
+
+    /// The node without its plan, and the plan. That is most of it, and a hit has no need of a copy.
+    pub fn split(&self) -> (Node, &str) {
+        (Node { plan: Cow::default(), ..self.clone() }, &self.plan)
+    }
+
+    pub fn joined((node, plan): (Node, &'static str)) -> Node {
+        Node { plan: plan.into(), ..node }
     }
 
     pub fn plan(&self) -> Plan {
@@ -125,7 +135,7 @@ impl Node {
     }
 
     /// The plan as it is hashed and stored: JSON, without the credentials in its URLs.
-    pub fn public_plan(&self) -> std::borrow::Cow<'_, str> {
+    pub fn public_plan(&self) -> Cow<'_, str> {
         secrets::strip_credentials(&self.plan)
     }
 

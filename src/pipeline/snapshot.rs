@@ -2,7 +2,7 @@
 
 use super::Request;
 use crate::expr::Evaluator;
-use crate::model::{Bytes, Digest, Graph, secrets};
+use crate::model::{Bytes, Digest, Graph, Node, secrets};
 use crate::workspace::{Kind, Stamp, Stat, Workspace};
 use crate::yaml::{Mistake, Sources};
 use crate::{disk, parallel};
@@ -74,12 +74,14 @@ fn label(request: &Request) -> Option<Digest> {
 
 pub(super) fn load(request: &Request) -> Option<Graph> {
     let file = std::fs::File::open(Workspace::state_file(&request.project, "graph")).ok()?;
-    let bytes = disk::map(&file).ok()?;
+    // The nodes point into it for as long as the process lasts.
+    let bytes: &'static [u8] = Box::leak(Box::new(disk::map(&file).ok()?));
     let (basis, mut graph, nodes): (Basis, Graph, Vec<&[u8]>) = disk::unseal(bytes.strip_prefix(&label(request)?.0)?)?;
     if !basis.holds(&request.project) {
         return None;
     }
-    graph.nodes = parallel::map::<_, _, Option<_>>(&nodes, parallel::MANY, |node| postcard::from_bytes(node).ok())?;
+    let decode = |node: &&'static [u8]| postcard::from_bytes(node).ok().map(Node::joined);
+    graph.nodes = parallel::map::<_, _, Option<_>>(&nodes, parallel::MANY, decode)?;
     Some(graph)
 }
 
@@ -92,7 +94,7 @@ pub(super) fn save(request: &Request, basis: &Basis, graph: &Graph) -> Result<()
     let Some(label) = label(request).filter(|_| !has_credentials && !needs_files) else { return disk::remove(&path) };
     // Each node is encoded on its own, so that they can be decoded side by side.
     let nodes: postcard::Result<Vec<Bytes>> =
-        parallel::map(&graph.nodes, parallel::MANY, |node| postcard::to_stdvec(node).map(Bytes));
+        parallel::map(&graph.nodes, parallel::MANY, |node| postcard::to_stdvec(&node.split()).map(Bytes));
     let bytes = [&label.0[..], &disk::seal(&(basis, graph, nodes?))].concat();
     disk::replace(&path, path.parent().expect("it is in a folder"), &bytes)
 }

@@ -72,7 +72,8 @@ impl Log {
         let found = std::fs::File::open(path).and_then(|file| disk::map(&file)).ok();
         let mut log = Log::default();
         let bytes = found.as_deref().unwrap_or_default();
-        log.index.reserve(bytes.len() / 64);
+        // Frames are much of a size.
+        log.index.reserve(Frame::first(bytes).map_or(0, |first| bytes.len() / first.whole.len().max(48)));
         while let Some(frame) = Frame::first(&bytes[log.whole..]).filter(Frame::is_sound) {
             log.index.insert(log.hash(frame.key), log.whole);
             log.frames += 1;
@@ -231,9 +232,12 @@ mod tests {
         let whole = std::fs::read(&path).unwrap();
         for length in 0..=whole.len() {
             std::fs::write(&path, &whole[..length]).unwrap();
+            let reader = Ledger::<u32>::new(path.clone(), false);
+            reader.preload();
             open().put("other", &9).unwrap();
             let complete = (length / (whole.len() / 4)) as u32;
             assert_eq!((open().get("key"), open().get("other")), (complete.checked_sub(1), Some(9)));
+            assert_eq!((reader.get("key"), reader.get("other")), (complete.checked_sub(1), None));
         }
     }
 }

@@ -57,6 +57,14 @@ fn standard_input_is_empty_and_there_is_no_terminal() {
 }
 
 #[test]
+fn a_command_has_a_process_group_of_its_own_and_the_huge_pages_of_the_caller() {
+    let look = "grep THP_enabled /proc/self/status";
+    let project = Project::new(&format!("nodes: {{a: {{run: 'kill -0 -- -$$; {look}'}}}}"));
+    project.build("");
+    assert_eq!(project.kiln("log a").stdout.trim(), project.sh(look));
+}
+
+#[test]
 fn a_huge_binary_log_is_whole_and_memory_stays_flat() {
     let project = Project::new("nodes: {a: {run: 'printf \"\\xff\\xfe\"; head -c 1G /dev/zero; printf end; exit 1'}}");
     let measure = "import resource, subprocess, sys; subprocess.run(sys.argv[1:]); print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)";

@@ -309,37 +309,69 @@ fn an_untraced_record_never_serves_a_traced_node() {
         .says("its cached result was made without tracing");
 }
 
-/// Makes `../deny PROGRAM…`, which runs a program with one system call forbidden.
-fn deny(project: &Project, call: &str) {
+/// Makes `../deny PROGRAM…`, which runs a program with a system call forbidden if its second argument has one of `bits`.
+fn deny(project: &Project, call: &str, bits: &str) {
     project.write(
         "../deny.c",
         "#include <linux/filter.h>\n#include <linux/seccomp.h>\n#include <sys/prctl.h>\n#include <sys/syscall.h>\n#include <unistd.h>
 int main(int count, char **arguments) {
-  struct sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ, CALL, 0, 1),
+  struct sock_filter rules[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ, CALL, 0, 3),
+                                BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 24), BPF_JUMP(BPF_JMP | BPF_JSET, BITS, 0, 1),
                                 BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | 1), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)};
   prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-  prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, rules});
+  prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){6, rules});
   return execv(arguments[1], arguments + 1);
 }",
     );
-    project.sh(&format!("cc -DCALL=SYS_{call} ../deny.c -o ../deny"));
+    project.sh(&format!("cc -DCALL=SYS_{call} -DBITS={bits} ../deny.c -o ../deny"));
 }
 
 #[test]
 fn without_notifications_ptrace_sees_and_refuses_the_same() {
-    let project = Project::new("nodes: {a: {run: 'cat loose > $out/f; if touch stray; then exit 1; fi'}}");
-    deny(&project, "pidfd_getfd");
+    let project = script(
+        "cat loose > $out/f; if touch stray; then exit 1; fi
+ls -l /proc/$PPID/fd 2>&1 | grep -c 'seccomp notify' || true",
+    );
+    deny(&project, "seccomp", "SECCOMP_FILTER_FLAG_NEW_LISTENER");
     for (text, words) in [("1", "1 ran"), ("1", "0 ran"), ("2", "loose changed")] {
         project.write("loose", text).try_sh(&format!("../deny {KILN} build")).exits(0).says(words);
     }
+    assert!(project.kiln("log a").stdout.ends_with("\n0\n"));
     project.build("").ran("");
+
+    // Docker forbids this call, and notifications do without it.
+    deny(&project, "pidfd_getfd", "-1");
+    project.sh(&format!("../deny {KILN} build --force"));
+    assert!(project.kiln("log a").stdout.ends_with(if cfg!(target_arch = "x86_64") { "\n1\n" } else { "\n0\n" }));
+}
+
+#[test]
+fn commands_that_run_in_turn_or_at_once_each_get_their_own_record() {
+    let nodes: String = (0..24).map(|n| format!("  n{n}: {{run: 'cat loose/{n} > $out/f & wait'}}\n")).collect();
+    let project = Project::new(&format!("nodes:\n{nodes}"));
+    (0..24).for_each(|n| _ = project.write(&format!("loose/{n}"), "1"));
+    project.build("-j 4");
+    for n in 0..24 {
+        project.write(&format!("loose/{n}"), "2").build("-j 4").ran(&format!("n{n}"));
+    }
+}
+
+#[test]
+fn a_program_that_is_rewritten_has_its_new_interpreter_recorded() {
+    let project = script(
+        "for name in one two; do echo \"#!@ROOT@/$name\" > $TMPDIR/p; chmod +x $TMPDIR/p; sleep 0.02; $TMPDIR/p; done",
+    );
+    project.sh("cp /bin/true ../one; cp /bin/true ../two");
+    project.build("");
+    project.sh("cp /bin/echo ../two");
+    project.build("").ran("a");
 }
 
 #[test]
 fn where_ptrace_is_denied_hits_are_taken_and_nothing_is_cached() {
     let project =
         Project::new("nodes:\n  a: {run: echo > $out/f}\n  b: {run: echo > $out/f}\n  c: {run: echo > $out/f}");
-    deny(&project, "ptrace");
+    deny(&project, "ptrace", "-1");
     project.build("a");
     for _ in 0..2 {
         let run = project.try_sh(&format!("../deny {KILN} build")).exits(0).says("2 ran, 1 cached");

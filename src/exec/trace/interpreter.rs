@@ -7,10 +7,11 @@ use std::io::Read;
 use std::sync::{LazyLock, Mutex};
 
 type Interpreter = Option<Vec<u8>>;
+type Programs = Map<Vec<u8>, (Stamp, Interpreter)>;
 
 /// `stamp` is that of the file at `real`. Most commands run the same few programs, so each is read once.
 pub(super) fn of(real: &[u8], stamp: Stamp) -> Interpreter {
-    static KNOWN: LazyLock<Mutex<Map<Vec<u8>, (Stamp, Interpreter)>>> = LazyLock::new(Mutex::default);
+    static KNOWN: LazyLock<Mutex<Programs>> = LazyLock::new(Mutex::default);
     if let Some((_, interpreter)) = KNOWN.lock().unwrap().get(real).filter(|(known, _)| *known == stamp) {
         return interpreter.clone();
     }
