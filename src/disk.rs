@@ -134,6 +134,34 @@ pub fn size(path: &Path) -> u64 {
 
 /// Maps a file, so that looking at a few places in it does not read it all.
 pub fn map(file: &std::fs::File) -> io::Result<memmap2::Mmap> {
-    // SAFETY: the mapping is private and only read. kiln maps finished files, which nothing truncates.
-    unsafe { memmap2::Mmap::map(file) }
+    // SAFETY: the mapping is private and only read. kiln changes no byte of a file that it maps, and shortens none.
+    unsafe { memmap2::MmapOptions::new().map_copy_read_only(file) }
+}
+
+/// A file's bytes, by whichever way is quicker for its size.
+pub enum Contents {
+    Read(Vec<u8>),
+    Mapped(memmap2::Mmap),
+}
+
+impl Contents {
+    pub fn of(path: &Path) -> io::Result<Contents> {
+        let mut file = std::fs::File::open(path)?;
+        let size = file.metadata()?.len() as usize;
+        if size > 32 << 10 {
+            return map(&file).map(Contents::Mapped);
+        }
+        let mut bytes = vec![0; size];
+        file.read_exact(&mut bytes).map(|()| Contents::Read(bytes))
+    }
+}
+
+impl std::ops::Deref for Contents {
+    type Target = [u8];
+    fn deref(&self) -> &[u8] {
+        match self {
+            Contents::Read(bytes) => bytes,
+            Contents::Mapped(bytes) => bytes,
+        }
+    }
 }

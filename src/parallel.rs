@@ -42,15 +42,21 @@ pub fn with_head_start<R: Send>(items: usize, prepare: impl FnOnce() + Send, wor
 /// What a thread that outlives its work is handed.
 pub type Errand = Box<dyn FnOnce(()) + Send>;
 
+/// Starts a thread that runs `first`, and then each errand that it is sent.
+pub fn errand_thread(first: impl FnOnce() + Send + 'static) -> Sender<Errand> {
+    let (sender, errands) = channel::<Errand>();
+    std::thread::spawn(|| {
+        first();
+        errands.into_iter().for_each(|errand| errand(()))
+    });
+    sender
+}
+
 /// Runs `beside` on a plain thread and `here` on this one. Threads are kept, since every command needs one.
 pub fn both<A: Send, B>(beside: impl FnOnce() -> A + Send, here: impl FnOnce() -> B) -> (A, B) {
     static IDLE: Mutex<Vec<Sender<Errand>>> = Mutex::new(Vec::new());
     let idle = IDLE.lock().unwrap().pop();
-    let thread = idle.unwrap_or_else(|| {
-        let (sender, errands) = channel::<Errand>();
-        std::thread::spawn(|| errands.into_iter().for_each(|errand| errand(())));
-        sender
-    });
+    let thread = idle.unwrap_or_else(|| errand_thread(|| ()));
     let mut theirs = None;
     let ours = scope_lock::lock_scope(|scope| {
         let errand = scope.fn_once(Box::new(|()| theirs = Some(catch_unwind(AssertUnwindSafe(beside)))));

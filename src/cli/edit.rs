@@ -114,8 +114,8 @@ pub(super) fn start(common: &Common, name: &str, folder: &Utf8Path) -> Result<u8
         };
         session.console.note(Some(&node), &format!("taking up the earlier checkout in {folder}{caveat}"));
     } else {
-        let summary = run(&session, Options { describe: true, ..Options::default() }, &[id])?;
-        let Some(result) = summary.nodes.last().and_then(|node| node.result) else { return Ok(status(&summary)) };
+        let summary = run(&session, Options::default(), &[id])?;
+        let Some(result) = summary.result else { return Ok(status(&summary)) };
         let files = session
             .store
             .tree(result)?

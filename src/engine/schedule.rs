@@ -1,9 +1,9 @@
 //! Starts each node the moment that it is ready and a slot is free, the longest remaining path first.
 //!
-//! A node is *waiting* until its dependencies are settled, then *ready*. This thread decides each ready node: a hit
-//! is *settled* at once, and a miss is *queued*, then *running* on the node pool, then settled or *failed*. What
-//! waits on a failed node is never reached. A node that the shared cache is *asked* about is ready again with the
-//! answer. No thread is started until something has to run.
+//! A node is *waiting* until its dependencies are settled, then *ready*. Each ready node is decided: a hit is
+//! *settled* at once, and a miss is *queued*, then *running* on the node pool, then settled or *failed*. What waits
+//! on a failed node is never reached. A node that the shared cache is *asked* about is ready again with the answer.
+//! The node pool is not started until something has to run.
 
 use super::NodeSummary;
 use super::decide::Decision;

@@ -22,12 +22,14 @@ pub struct NodeSummary {
 }
 
 pub struct Summary {
-    /// Dependencies first. Hits are here only with [`Options::describe`].
+    /// Dependencies first. Hits are here only if they are to be described.
     pub nodes: Vec<NodeSummary>,
     hits: usize,
     /// How long the runs behind the hits took.
     pub saved: Duration,
     pub targets: Vec<NodeId>,
+    /// Of the first target, if it was built.
+    pub result: Option<Digest>,
     pub restored: usize,
     pub took: Duration,
 }
@@ -80,7 +82,8 @@ impl Pass<'_> {
                 nodes.push(self.summarize_node(id, happened));
             }
         }
-        Summary { nodes, hits, saved, targets: targets.to_vec(), restored, took: self.engine.started.elapsed() }
+        let result = targets.first().filter(|&&id| self.has_outcome(id)).map(|&id| self.outcome(id).result);
+        Summary { nodes, hits, saved, result, targets: targets.to_vec(), restored, took: self.engine.started.elapsed() }
     }
 
     /// `happened` is what the scheduler noted, if the node was anything but a plain hit.

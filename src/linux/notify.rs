@@ -6,7 +6,7 @@
 
 use super::calls::{self, Call};
 use super::{Intent, Refusal, Watcher, decode, filter, ptrace};
-use crate::parallel::Errand;
+use crate::parallel::{Errand, errand_thread};
 use libc::pid_t;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -50,13 +50,10 @@ impl Listener {
         if !IS_AVAILABLE.load(Ordering::Relaxed) {
             return None;
         }
-        let ((starter, errands), (tell, told)) = (channel::<Errand>(), channel());
-        std::thread::spawn(move || {
-            // Refused before Linux 5.19, and beneath another listener.
-            let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-            let _ = tell.send(filter::install(&filter::NOTIFYING, flags));
-            errands.into_iter().for_each(|errand| errand(()));
-        });
+        // Refused before Linux 5.19, and beneath another listener.
+        let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+        let (tell, told) = channel();
+        let starter = errand_thread(move || _ = tell.send(filter::install(&filter::NOTIFYING, flags)));
         let Ok(Some(descriptor)) = told.recv() else {
             IS_AVAILABLE.store(false, Ordering::Relaxed);
             return None;

@@ -194,7 +194,7 @@ fn advance(stage: &AtomicU32, from: u32, to: u32) {
 
 extern "C" fn child_main(shared: *mut c_void) -> c_int {
     // SAFETY: `shared` outlives the child's time in our memory. Everything called here is a bare system call, on
-    // pointers into `shared` or this stack. `errno` is the parent thread's, which is waiting whenever it is read.
+    // pointers into `shared` or this stack. `errno` is that of the thread that cloned it, which by then only waits.
     unsafe {
         let shared = &*shared.cast::<Shared>();
         let fail = || -> c_int {

@@ -73,10 +73,10 @@ fn label(request: &Request) -> Option<Digest> {
 }
 
 pub(super) fn load(request: &Request) -> Option<Graph> {
-    let file = std::fs::File::open(Workspace::state_file(&request.project, "graph")).ok()?;
+    let contents = disk::Contents::of(&Workspace::state_file(&request.project, "graph")).ok()?;
     // The nodes point into it for as long as the process lasts.
-    let bytes: &'static [u8] = Box::leak(Box::new(disk::map(&file).ok()?));
-    let (basis, mut graph, nodes): (Basis, Graph, Vec<&[u8]>) = disk::unseal(bytes.strip_prefix(&label(request)?.0)?)?;
+    let bytes = Box::leak(Box::new(contents)).strip_prefix(&label(request)?.0)?;
+    let (basis, mut graph, nodes): (Basis, Graph, Vec<&[u8]>) = disk::unseal(bytes)?;
     if !basis.holds(&request.project) {
         return None;
     }

@@ -59,6 +59,7 @@ impl Store {
         }
         if let Some(lease) = self.lease.get() {
             lease.file.as_file().unlock()?;
+            self.facts_held.lock().unwrap().clear();
         }
         let lock = self.lock_collection()?;
         let total = disk::read_sealed::<u64>(&self.root.join("size")).map_or_else(

@@ -43,7 +43,7 @@ pub struct Store {
     added: AtomicU64,
     /// Serialises changes to records within the process; a file lock does so between processes.
     records_lock: Mutex<Option<std::fs::File>>,
-    /// Lists of facts that this process has stored. Most nodes share theirs.
+    /// Lists of facts that were stored under the lease. Most nodes share theirs.
     facts_held: Mutex<Set<Digest>>,
 }
 

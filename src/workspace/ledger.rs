@@ -1,4 +1,4 @@
-//! A persistent map in one append-only file, mapped on first use.
+//! A persistent map in one append-only file, read or mapped on first use.
 //!
 //! A frame is: CRC-32 of the rest, length of key, length of value (each a little-endian `u32`), key, value.
 //! The last frame for a key counts. A value starts with a tag: removed, here, or in a file of its own.
@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use std::hash::BuildHasher;
 use std::marker::PhantomData;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 const HEADER: usize = 12;
@@ -34,8 +34,8 @@ pub struct Ledger<V> {
 
 #[derive(Default)]
 struct Log {
-    /// The file as it was found, and how much of that is whole frames.
-    found: Option<memmap2::Mmap>,
+    /// The file as it was found, if it could be read, and how much of that is whole frames.
+    found: Option<disk::Contents>,
     whole: usize,
     /// The frames that follow those.
     added: Vec<u8>,
@@ -68,8 +68,7 @@ impl Frame<'_> {
 }
 
 impl Log {
-    fn load(path: &Path) -> Log {
-        let found = std::fs::File::open(path).and_then(|file| disk::map(&file)).ok();
+    fn load(found: Option<disk::Contents>) -> Log {
         let mut log = Log::default();
         let bytes = found.as_deref().unwrap_or_default();
         // Frames are much of a size.
@@ -120,7 +119,7 @@ impl<V> Ledger<V> {
     }
 
     fn log(&self) -> &ShardedLock<Log> {
-        self.log.get_or_init(|| ShardedLock::new(Log::load(&self.path)))
+        self.log.get_or_init(|| ShardedLock::new(Log::load(disk::Contents::of(&self.path).ok())))
     }
 
     /// Reads the file now, on this thread.
@@ -174,7 +173,7 @@ impl<V> Ledger<V> {
     fn rewrite(&self, log: &mut Log) -> Result<()> {
         let bytes = log.live().map(|frame| frame.whole).collect::<Vec<_>>().concat();
         disk::replace(&self.path, self.path.parent().expect("a ledger is in a folder"), &bytes)?;
-        *log = Log::load(&self.path);
+        *log = Log::load(Some(disk::Contents::Read(bytes)));
         Ok(())
     }
 
