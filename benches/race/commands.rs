@@ -48,13 +48,11 @@ pub(crate) fn image() {
     site.write("kiln.yaml", "nodes: {image: {source: ./context, image: {}}}");
     let store = site.dir.with_file_name("podman").display().to_string();
     site.write(
-        "../storage.conf",
+        "../podman.conf",
         format!("[storage]\ndriver = 'vfs'\ngraphroot = '{store}/graph'\nrunroot = '{store}/run'\n"),
     );
     let with_store = |line: &str| -> Duration {
-        site.time(&format!(
-            "env KILN_CONTAINER_ENGINE=podman CONTAINERS_STORAGE_CONF={store}/../storage.conf bash -ec '{line}'"
-        ))
+        site.time(&format!("env KILN_CONTAINER_ENGINE=podman CONTAINERS_STORAGE_CONF={store}.conf bash -ec '{line}'"))
     };
     let anew = |line: &str| (site.wipe("out ../cache ../podman ../image.tar"), with_store(line)).1;
     let bare =
