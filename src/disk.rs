@@ -11,9 +11,6 @@ use std::path::Path;
 /// The size of one read or write of a large file: it fits the processor's cache.
 pub const CHUNK: usize = 256 << 10;
 
-/// The bytes that [`seal`] adds.
-pub const SEAL: usize = 4;
-
 /// Removes whatever is at `path`, read-only folders included. Links are not followed.
 pub fn remove(path: &Path) -> Result<()> {
     let Ok(metadata) = path.symlink_metadata() else { return Ok(()) };
@@ -75,8 +72,7 @@ pub fn encoded_size(value: &impl Serialize) -> usize {
 /// Encodes a value followed by a CRC-32, so that a torn or damaged file reads as absent.
 pub fn seal(value: &impl Serialize) -> Vec<u8> {
     // Measuring first is cheaper than growing, for the tree of a large result.
-    let mut bytes =
-        postcard::to_extend(value, Vec::with_capacity(encoded_size(value) + SEAL)).expect("it was measured");
+    let mut bytes = postcard::to_extend(value, Vec::with_capacity(encoded_size(value) + 4)).expect("it was measured");
     bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
     bytes
 }

@@ -2,7 +2,7 @@
 
 use crate::graph::Graph;
 use crate::timing::{Site, heading, locate, race as run, real_source};
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -15,8 +15,8 @@ pub(crate) fn watch() {
         site.time("kiln build");
         let watched = || {
             let mut watch = site.command("kiln watch").stderr(Stdio::piped()).spawn().unwrap();
-            let lines = RefCell::new(BufReader::new(watch.stderr.take().unwrap()).lines().map(Result::unwrap));
-            let wait_for = |words: &str| assert!(lines.borrow_mut().any(|line| line.contains(words)));
+            let mut lines = BufReader::new(watch.stderr.take().unwrap()).lines().map(Result::unwrap);
+            let mut wait_for = |words: &str| assert!(lines.any(|line| line.contains(words)));
             wait_for("watching");
             let began = Instant::now();
             edit();

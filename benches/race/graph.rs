@@ -145,7 +145,7 @@ pub(crate) fn race() {
             assert!(kiln.log().contains(" 0 ran"));
             took
         };
-        // Before Bazel's server is started, which keeps a core busy long after its turn.
+        // Before Bazel's server is started, which slows whatever runs after it.
         run(
             &format!("no-op, {nodes} nodes"),
             101,

@@ -130,6 +130,7 @@ impl Pass<'_> {
         let needed = self.with_carried(asked.iter().copied().filter(|&id| self.has_outcome(id)));
         parallel::map::<_, _, Result<()>>(&needed, parallel::MANY, |&id| self.ensure(id))?;
 
+        // Some of them have just been restored.
         parallel::map(&others.into_iter().filter(is_other).collect::<Vec<_>>(), parallel::MANY, |&id| {
             let name = &self.graph[id].name;
             // Updating costs only the difference, and keeps the file times that work folders go by.

@@ -203,15 +203,12 @@ impl<V: Serialize + DeserializeOwned> Ledger<V> {
 
     /// For values that are cheap to work out again: they reach the file with the next write.
     pub fn note(&self, key: impl AsRef<[u8]>, value: &V) -> Result<()> {
-        let mut bytes = disk::seal(value);
-        if bytes.len() > LARGEST_HERE && self.writable {
-            disk::replace(&self.apart(key.as_ref()), &self.path.with_extension("large"), &bytes)?;
-            bytes = vec![APART];
+        let bytes = if disk::encoded_size(value) > LARGEST_HERE && self.writable {
+            disk::replace(&self.apart(key.as_ref()), &self.path.with_extension("large"), &disk::seal(value))?;
+            vec![APART]
         } else {
-            // The frame has a check of its own.
-            bytes.truncate(bytes.len() - disk::SEAL);
-            bytes.insert(0, HERE);
-        }
+            postcard::to_extend(value, vec![HERE])?
+        };
         self.log().write().unwrap().append(key.as_ref(), &bytes);
         Ok(())
     }
