@@ -15,6 +15,8 @@ pub mod workspace;
 
 pub mod exec;
 
+pub mod action;
+
 pub mod fetch;
 
 pub mod remote;

@@ -3,7 +3,7 @@
 use super::job::{Attempt, Job};
 use super::site::Site;
 use crate::exec::{Command, Environment};
-use crate::model::plan::{Commands, Compile, Keep, Parallelism, Product, Role, Step};
+use crate::model::plan::{Commands, Compile, Parallelism, Product, Role, Step};
 use crate::model::{Bytes, Item, Selection, Set, Tree};
 use anyhow::{Result, bail};
 use std::path::Path;
@@ -158,6 +158,9 @@ impl Attempt<'_> {
                 archiver.step(format!("archiving {file}"), ["crsD".to_owned(), product].into_iter().chain(objects)),
             );
         } else {
+            let own_flags = [compile.link.clone(), words(&site.environment, "LDFLAGS")].concat();
+            let is_static =
+                own_flags.iter().chain(&compile.flags).any(|flag| flag == "-static" || flag == "-static-pie");
             let mut arguments = [compile.flags.clone(), vec!["-o".to_owned(), product], objects].concat();
             arguments.extend(
                 (compile.product == Product::Shared)
@@ -167,8 +170,9 @@ impl Attempt<'_> {
             );
             arguments.extend(["-Wl,--push-state,--as-needed,--start-group".to_owned()]);
             for (dep, layout) in &deps {
-                let is_linked = |library: &&String| {
-                    library.strip_suffix(".a").is_none_or(|stem| !layout.libraries.contains(&format!("{stem}.so")))
+                let is_linked = |library: &&String| match library.strip_suffix(".a") {
+                    Some(stem) => is_static || !layout.libraries.contains(&format!("{stem}.so")),
+                    None => !is_static,
                 };
                 for (folder, library) in
                     layout.libraries.iter().filter(is_linked).filter_map(|library| library.split_once('/'))
@@ -184,10 +188,7 @@ impl Attempt<'_> {
                 }
             }
             arguments.push("-Wl,--end-group,--pop-state".to_owned());
-            steps.push(linker.step(
-                format!("linking {file}"),
-                [arguments, compile.link.clone(), words(&site.environment, "LDFLAGS")].concat(),
-            ));
+            steps.push(linker.step(format!("linking {file}"), [arguments, own_flags].concat()));
         }
 
         let headers = Selection::new(&compile.headers)?;
@@ -197,6 +198,6 @@ impl Attempt<'_> {
             let target = Bytes::from(pattern.tail(&entry.path)).under(&out.join("include"));
             crate::disk::with_parents(&target, || fs_err::copy(entry.path.under(&site.start), &target))?;
         }
-        Ok(Commands { steps, keep: Keep::ByTimes, ..Commands::default() })
+        Ok(Commands { steps, is_incremental: true, ..Commands::default() })
     }
 }

@@ -47,6 +47,7 @@ impl Attempt<'_> {
         let Job { pass, node, plan, settings, scans, visible, .. } = self.job;
         let workspace = pass.engine.workspace;
         let engine = ContainerEngine::find()?;
+        self.findings.lock().unwrap().may_have_replaced_result = true;
         let image = match plan.container.as_ref().expect("it runs in a container") {
             Container::Image(name) => self.outside_image(name, &site.work)?,
             Container::Node(name) => {

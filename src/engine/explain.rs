@@ -54,6 +54,7 @@ fn fact_lines(facts: &[Fact]) -> BTreeMap<String, String> {
     let seen = |seen: Seen| match seen {
         Seen::Absent => "absent".to_owned(),
         Seen::Folder => "a folder".to_owned(),
+        Seen::Ignored => "ignored".to_owned(),
         Seen::Other => "present".to_owned(),
         Seen::File { digest, executable } => file_line(digest, executable),
         Seen::Text(digest) => digest.short(),

@@ -19,8 +19,10 @@ pub(super) struct Findings {
     pub tie: Option<Bytes>,
     /// Likely causes, told only if it fails.
     pub hints: Vec<String>,
-    /// Something that it left on the machine, outside its own folders.
+    /// A file that it left in a temporary folder of the machine's.
     pub litter: Option<Bytes>,
+    /// Its commands were seen to replace the result's folder, or were not seen at all.
+    pub may_have_replaced_result: bool,
     /// Source folders that had changed again by the time that they were read.
     pub reread: Vec<(String, Digest)>,
 }
@@ -52,6 +54,9 @@ impl Attempt<'_> {
     pub(super) fn record(&self, result: Digest, tree: &Tree, took: Duration) -> Result<()> {
         let Job { pass, id, node, plan, covered, .. } = self.job;
         let engine = pass.engine;
+        if let Some(name) = self.runner.killed_idler() {
+            self.spoil(format!("it left `{name}` running, which had to be killed; `wait` for it, or `kill` it"));
+        }
         let mut findings = std::mem::take(&mut *self.findings.lock().unwrap());
         let mut description = self.job.describe().with_plan_of(node);
         for (path, digest) in &mut description.folders {

@@ -201,6 +201,11 @@ impl<'a> Job<'a> {
                 attempt.record(result, &tree, began.elapsed())
             });
             let Err(error) = outcome else { return Ok(()) };
+            // What a failed run made is kept for a look.
+            let workspace = pass.engine.workspace;
+            if workspace.last_placed(&self.node.name).is_none() {
+                crate::workspace::scrub(&workspace.result_folder(&self.node.name), &attempt.secrets(), i64::MIN)?;
+            }
             if error.is::<Interrupted>()
                 || error.is::<Lost>()
                 || error.is::<Damaged>()

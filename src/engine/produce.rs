@@ -4,11 +4,12 @@ use super::job::{Attempt, Job};
 use super::present::link_digest;
 use super::site::Site;
 use crate::assemble::Assembler;
+use crate::exec::trace::Detail;
 use crate::fetch::{Fetcher, Pin, Subject, finish_venv};
 use crate::model::plan::{Action, Git, Source, Step, Venv, Written, result_path};
 use crate::model::{Digest, Folder, Map, Tree};
-use crate::workspace::{Captured, Inspect};
-use anyhow::Result;
+use crate::workspace::{Captured, Filling, Inspect};
+use anyhow::{Result, bail};
 use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -40,7 +41,7 @@ impl Attempt<'_> {
     fn in_scratch(&self, action: &Action, scratch: &Path) -> Result<Captured> {
         let Job { pass, plan, scans, .. } = self.job;
         let site = std::sync::OnceLock::new();
-        let set_rpath = |file: &Path, rpath: &str| match site.get_or_init(|| self.site(scratch, None, false)) {
+        let set_rpath = |file: &Path, rpath: &str| match site.get_or_init(|| self.site(scratch, None)) {
             Ok(site) => self.set_rpath(site, file, rpath),
             Err(error) => Err(anyhow::anyhow!("{error:#}")),
         };
@@ -83,13 +84,20 @@ impl Attempt<'_> {
 
     /// Empties `out/NAME`, lets `make` fill it, and stores it. What is `made_here` may hold paths and secrets.
     pub(super) fn fill(&self, made_here: bool, make: impl FnOnce(&Path) -> Result<()>) -> Result<Captured> {
-        let Job { pass, node, .. } = self.job;
-        let engine = pass.engine;
-        let started = engine.workspace.begin(&node.name)?;
-        make(&engine.workspace.result_folder(&node.name))?;
+        let filling = self.job.pass.engine.workspace.begin(&self.job.node.name)?;
+        make(filling.path())?;
+        self.capture(filling, made_here)
+    }
+
+    pub(super) fn capture(&self, filling: Filling, made_here: bool) -> Result<Captured> {
+        let (engine, name) = (self.job.pass.engine, &self.job.node.name);
+        let may_have_replaced_it = self.findings.lock().unwrap().may_have_replaced_result;
+        if !engine.workspace.is_still_held() || (filling.was_removed() && !may_have_replaced_it) {
+            bail!("out/{name} was removed while it ran, so what is there is not its whole result");
+        }
         self.check_undisturbed()?;
         let secrets = if made_here { self.secrets() } else { Vec::new() };
-        engine.workspace.capture(&node.name, started, engine.store, Inspect { made_here, secrets: &secrets })
+        engine.workspace.capture(name, &filling, engine.store, Inspect { made_here, secrets: &secrets })
     }
 
     /// The secrets that its commands can know.
@@ -189,12 +197,13 @@ impl Attempt<'_> {
 
     /// Making the empty venv is traced, which ties the result to its interpreter. Filling it is a fetch.
     fn make_venv(&self, venv: &Venv, scratch: &Path, out: &Path) -> Result<()> {
-        let site: Site = self.site(scratch, None, false)?;
+        let site: Site = self.site(scratch, None)?;
         let args =
             ["-I", "-B", "-m", "venv", "--without-pip", &result_path(&self.job.node.name)].map(str::to_owned).into();
         self.run_step(
             &site,
             &Step { label: "making the venv".to_owned(), program: venv.python.clone(), args, ..Step::default() },
+            Detail::Nothing,
         )
         .0?;
         let pass = self.job.pass;

@@ -2,54 +2,107 @@
 
 use super::job::Attempt;
 use super::site::Site;
+use crate::exec::trace::Detail;
 use crate::exec::{find_in, missing_tool};
 use crate::model::plan::{Role, Step};
+use crate::model::{Map, Probe};
 use crate::parallel;
-use crate::workspace::{Stat, elf};
-use anyhow::Result;
+use crate::workspace::elf::{self, Linkage};
+use crate::workspace::{Layout, Stat};
+use anyhow::{Result, bail};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 impl Attempt<'_> {
+    /// An RPATH stays an RPATH. An empty `rpath` removes it.
     pub(super) fn set_rpath(&self, site: &Site, file: &Path, rpath: &str) -> Result<()> {
-        let args = vec!["--set-rpath".to_owned(), rpath.to_owned(), file.to_string_lossy().into_owned()];
-        self.run_step(
-            site,
-            &Step {
-                label: "patchelf".to_owned(),
-                program: "patchelf".to_owned(),
-                args,
-                role: Role::Collect,
-                ..Step::default()
-            },
-        )
-        .0
+        let options: &[&str] = match elf::linkage_of(file).unwrap_or_default() {
+            _ if rpath.is_empty() => &["--remove-rpath"],
+            Linkage { has_old_rpath: true, .. } => &["--force-rpath", "--set-rpath", rpath],
+            _ => &["--set-rpath", rpath],
+        };
+        let args =
+            options.iter().map(|&option| option.to_owned()).chain([file.to_string_lossy().into_owned()]).collect();
+        let (label, program) = ("patchelf".to_owned(), "patchelf".to_owned());
+        self.run_step(site, &Step { label, program, args, role: Role::Collect, ..Step::default() }, Detail::Nothing).0
     }
 
-    /// Rewrites RPATH entries that lead into results, so that they start at `$ORIGIN`.
-    pub(super) fn relativize_rpaths(&self, site: &Site, out: &Path) -> Result<()> {
+    /// Gives each program and library in `out` a run path to the libraries that it was linked with, so that it does
+    /// not load the system's. With `relativizes`, entries that lead into results are made to start at `$ORIGIN`.
+    pub(super) fn mend_run_paths(&self, site: &Site, out: &Path, relativizes: bool) -> Result<()> {
+        if !relativizes && site.libraries.is_empty() && !out.join("lib").exists() && !out.join("lib64").exists() {
+            return Ok(());
+        }
         let results = out.parent().expect("a result is in out/");
-        let files: Vec<_> =
-            walkdir::WalkDir::new(out).into_iter().flatten().filter(|entry| entry.file_type().is_file()).collect();
+        let (mut files, mut own) = (Vec::new(), Map::<String, PathBuf>::default());
+        for entry in walkdir::WalkDir::new(out).into_iter().flatten() {
+            if entry.path().strip_prefix(out).ok().and_then(Path::to_str).is_some_and(Layout::is_shared_library) {
+                own.insert(entry.file_name().to_string_lossy().into_owned(), entry.path().to_owned());
+            }
+            files.extend(entry.file_type().is_file().then_some(entry));
+        }
         let linkages: Vec<_> = parallel::map(&files, parallel::MANY, |entry| elf::linkage_of(entry.path()));
-        for (entry, linkage) in files.iter().zip(linkages) {
-            let Some(linkage) = linkage else { continue };
-            let relative = |path: &String| match Path::new(path).strip_prefix(results) {
+        let mut has_warned = false;
+        for (entry, linkage) in files.iter().zip(linkages).filter_map(|(entry, linkage)| Some((entry, linkage?))) {
+            let relative = |folder: &Path| match folder.strip_prefix(results) {
                 Ok(within) if !within.starts_with(".kiln") => {
                     format!("$ORIGIN/{}{}", "../".repeat(entry.depth()), within.display())
                 }
-                _ => path.clone(),
+                _ => folder.display().to_string(),
             };
-            let paths: Vec<String> = linkage.search_paths.iter().map(relative).collect();
+            let kept = linkage.search_paths.iter().filter(|_| !linkage.is_static_pie);
+            let mut paths: Vec<String> =
+                kept.map(|path| if relativizes { relative(path.as_ref()) } else { path.clone() }).collect();
+            let mut unreached = Vec::new();
+            for name in linkage.needed.iter().filter(|name| !leads_to(&linkage, entry.path(), name)) {
+                let of_dependency = site.libraries.get(name.as_bytes());
+                // A result may have reasons to leave its own libraries to the caller, unless that goes wrong in silence.
+                let library = match own.get(name) {
+                    Some(library) if self.system_has(name) || of_dependency.is_some() => Some(library),
+                    Some(_) => None,
+                    None => of_dependency,
+                };
+                let Some(folder) = library.and_then(|library| library.parent()).map(relative) else { continue };
+                unreached.push(name);
+                paths.extend((!paths.contains(&folder)).then_some(folder));
+            }
             if paths == linkage.search_paths {
                 continue;
-            } else if find_in(site.environment.search_path(), "patchelf").is_none() {
-                self.job.log.note(&format!("its RPATHs stay absolute: {}", missing_tool("patchelf")));
-                break;
+            } else if find_in(site.environment.search_path(), "patchelf").is_some() {
+                fs_err::set_permissions(entry.path(), PermissionsExt::from_mode(Stat::of(entry.path())?.kind.mode()))?;
+                self.set_rpath(site, entry.path(), &paths.join(":"))?;
+                continue;
             }
-            fs_err::set_permissions(entry.path(), PermissionsExt::from_mode(Stat::of(entry.path())?.kind.mode()))?;
-            self.set_rpath(site, entry.path(), &paths.join(":"))?;
+            let (file, missing) = (entry.path().strip_prefix(out)?.display(), missing_tool("patchelf"));
+            if linkage.is_static_pie {
+                bail!("{file} is a static program, which cannot start with the run path that it has; {missing}");
+            } else if let Some(name) = unreached.into_iter().find(|name| self.system_has(name)) {
+                bail!("{file} has no run path to {name}, and would load the system's; {missing}");
+            } else if !std::mem::replace(&mut has_warned, true) {
+                self.job.log.note(&format!("its run paths stay as they were linked: {missing}"));
+                self.add_fact(Probe::Search("patchelf".into()));
+            }
         }
         Ok(())
     }
+
+    fn system_has(&self, library: &str) -> bool {
+        self.add_fact(Probe::Library(library.into()));
+        !self.job.pass.engine.host.libraries(library.as_bytes()).is_empty()
+    }
+
+    /// Records something that kiln itself has asked of the machine for this node.
+    fn add_fact(&self, probe: Probe) {
+        let fact = self.job.pass.engine.host.fact(probe);
+        self.findings.lock().unwrap().facts.push(fact);
+    }
+}
+
+/// Whether the run path of `file` leads to a library of this name.
+fn leads_to(linkage: &Linkage, file: &Path, name: &str) -> bool {
+    let origin = file.parent().unwrap_or(file).display();
+    linkage.search_paths.iter().any(|entry| {
+        let folder = elf::after_origin(entry).map_or_else(|| entry.clone(), |rest| format!("{origin}{rest}"));
+        folder.starts_with('/') && Path::new(&folder).join(name).exists()
+    })
 }

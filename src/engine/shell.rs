@@ -69,7 +69,7 @@ impl Pass<'_> {
             work.release_source(work.place_source(source.digest, &source.tree, true, engine.store)?)?;
         }
         fs_err::create_dir_all(engine.workspace.result_folder(name))?;
-        let site = attempt.site(&work.path, job.plan.source.is_some().then(|| work.source_path()).as_deref(), false)?;
+        let site = attempt.site(&work.path, job.plan.source.is_some().then(|| work.source_path()).as_deref())?;
         let memo = work.read(MEMO).map(|memo| (memo, work.write_marks()));
         work.forget(MEMO)?;
         Ok(Shell { environment: site.environment, folder: site.start, node: name.clone(), memo })

@@ -5,7 +5,7 @@ use crate::disk;
 use crate::exec::Environment;
 use crate::exec::container::{self, ContainerEngine};
 use crate::exec::trace::SEARCH_MARKER;
-use crate::model::{Bytes, Digest};
+use crate::model::{Bytes, Digest, Map};
 use crate::store::Area;
 use anyhow::Result;
 use std::ffi::OsString;
@@ -20,13 +20,14 @@ pub(super) struct Site {
     /// Where a step starts unless it says otherwise.
     pub start: PathBuf,
     pub environment: Environment,
-    pub is_kept: bool,
+    /// Its dependencies' shared libraries, by the names that the loader is asked for.
+    pub libraries: Map<Bytes, PathBuf>,
     /// Its `caches`, held against collection.
     pub caches: Vec<(PathBuf, std::fs::File)>,
 }
 
 impl Attempt<'_> {
-    pub(super) fn site(&self, work: &Path, source_copy: Option<&Path>, is_kept: bool) -> Result<Site> {
+    pub(super) fn site(&self, work: &Path, source_copy: Option<&Path>) -> Result<Site> {
         let Job { pass, node, settings, .. } = self.job;
         let engine = pass.engine;
         let mut caches = Vec::new();
@@ -39,7 +40,34 @@ impl Attempt<'_> {
             caches.push(kept);
         }
         let start = source_copy.unwrap_or(engine.workspace.project().as_std_path()).to_owned();
-        Ok(Site { work: work.to_owned(), start, environment: self.environment(work), is_kept, caches })
+        Ok(Site {
+            work: work.to_owned(),
+            start,
+            environment: self.environment(work),
+            libraries: self.libraries(),
+            caches,
+        })
+    }
+
+    /// Only a library that a linker can find counts. Any other is its dependency's own affair.
+    fn libraries(&self) -> Map<Bytes, PathBuf> {
+        let Job { pass, visible, .. } = self.job;
+        let mut libraries = Map::default();
+        for &dep in visible.iter().rev().filter(|&&dep| pass.graph[dep].alias_of.is_none()) {
+            let (folder, layout) = (pass.engine.workspace.result_folder(&pass.graph[dep].name), pass.layout(dep));
+            let paths = &layout.shared_libraries;
+            let linked = paths.iter().filter(|path| path.ends_with(".so"));
+            let linked: crate::model::Set<PathBuf> =
+                linked.filter_map(|path| folder.join(path).canonicalize().ok()).collect();
+            for path in paths {
+                let has_plain_name =
+                    path.split_once(".so.").is_some_and(|(stem, _)| paths.binary_search(&format!("{stem}.so")).is_ok());
+                if has_plain_name || folder.join(path).canonicalize().is_ok_and(|real| linked.contains(&real)) {
+                    libraries.insert(Bytes::split(path.as_bytes()).1.into(), folder.join(path));
+                }
+            }
+        }
+        libraries
     }
 
     pub(super) fn has_network(&self) -> bool {
@@ -101,6 +129,11 @@ impl Attempt<'_> {
                     .into_iter()
                     .filter(holds_libraries)
                     .for_each(|name| environment.add("LIBRARY_PATH", folder.join(name)));
+            }
+            // auditwheel looks for what to bundle as the loader would, and so would pack the system's copy.
+            let holders = layout.shared_libraries.iter().filter_map(|path| Some(path.rsplit_once('/')?.0));
+            for within in holders.collect::<std::collections::BTreeSet<_>>() {
+                environment.add("AUDITWHEEL_LD_LIBRARY_PATH", folder.join(within));
             }
             layout.pkg_config.iter().rev().for_each(|within| environment.add("PKG_CONFIG_PATH", folder.join(within)));
             if pass.graph[dep].alias_of.is_none() && (has_room || layout.has_folders) {

@@ -2,10 +2,10 @@
 
 use super::job::{Attempt, Job};
 use super::site::{LONGEST_ARGUMENT, Site};
-use crate::exec::trace::{Bounds, Observer, Trace};
+use crate::exec::trace::{Bounds, Detail, Observer, Trace};
 use crate::exec::{Command, Environment, Mode, find_in, missing_tool};
 use crate::model::Map;
-use crate::model::plan::{JOBS, Parallelism, Role, Script, Step};
+use crate::model::plan::{JOBS, Parallelism, Script, Step};
 use crate::{disk, linux};
 use anyhow::{Result, anyhow};
 use std::path::PathBuf;
@@ -122,7 +122,7 @@ impl Attempt<'_> {
     }
 
     /// The trace is good even if the step failed. Its facts are also added to the attempt's findings.
-    pub(super) fn run_step(&self, site: &Site, step: &Step) -> (Result<()>, Trace) {
+    pub(super) fn run_step(&self, site: &Site, step: &Step, detail: Detail) -> (Result<()>, Trace) {
         let Job { pass, node, scans, visible, .. } = self.job;
         let workspace = pass.engine.workspace;
         let prepared = step
@@ -131,8 +131,10 @@ impl Attempt<'_> {
             .try_for_each(|path| disk::remove(workspace.locate(path).as_ref()))
             .and_then(|()| self.command(site, step));
         let command = match prepared {
-            Ok(command) if self.traces() => command,
+            // A compiler cache hides what its hits were made from, and knows less of that than kiln does.
+            Ok(command) if self.traces() => command.env("CCACHE_DISABLE", "1").env("SCCACHE_RECACHE", "1"),
             Ok(command) => {
+                self.findings.lock().unwrap().may_have_replaced_result = true;
                 return (
                     self.runner.run(&command, if node.always_runs { Mode::Free } else { Mode::Untraced }),
                     Trace::default(),
@@ -151,12 +153,19 @@ impl Attempt<'_> {
             inputs: scans.input_files(),
             sources: pass.source_folders(),
             network: self.has_network(),
-            is_incremental: site.is_kept,
+            libraries: &site.libraries,
+            detail,
         };
         let mut observer = Observer::new(&bounds, &pass.engine.host);
         observer.found_on_path(if step.script.is_some() { "bash" } else { &step.program }, &command.program);
         let mut outcome = self.runner.run(&command, Mode::Traced(&mut observer));
-        let mut trace = observer.conclude(step.role != Role::Remembered);
+        let mut trace = observer.conclude();
+        if let Some(what) = trace.obstruction.take().filter(|_| self.runner.check().is_ok()) {
+            outcome = Err(anyhow!("{what}, which a traced program cannot do here; give the node `trace: false`"));
+        }
+        if let Some(path) = trace.vanished.take().filter(|_| outcome.is_ok()) {
+            outcome = Err(anyhow!("{path} was removed while it ran, so what is there is not its whole result"));
+        }
         if let Some((other, path)) = trace.missing_edge.take() {
             let fix = if pass.find(&other).is_some() {
                 format!("add `{other}` to its `deps`")
@@ -175,6 +184,7 @@ impl Attempt<'_> {
         let mut findings = self.findings.lock().unwrap();
         findings.facts.extend(trace.facts.iter().cloned());
         findings.hints.extend(trace.refusals.drain(..).map(|refusal| format!("kiln refused {refusal}")));
+        findings.may_have_replaced_result |= trace.replaced_result;
         findings.litter = findings.litter.take().or(trace.litter.take());
         findings.uncacheable = findings.uncacheable.take().or(trace.uncacheable.take());
         (outcome, trace)

@@ -2,7 +2,7 @@
 
 use super::cancel::{self, Interrupted};
 use super::{Environment, Grant, Log, find_in, missing_tool};
-use crate::linux::{self, Family, Launch, Watcher};
+use crate::linux::{self, Family, Launch, Leftover, Watcher};
 use anyhow::{Context, Result, anyhow};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::ffi::{OsStr, OsString};
@@ -11,6 +11,7 @@ use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -18,8 +19,6 @@ use std::time::{Duration, Instant};
 const TICK: Duration = Duration::from_millis(50);
 /// How long a command has between SIGTERM and SIGKILL.
 const TIME_TO_STOP: Duration = Duration::from_secs(2);
-/// How long background processes get to finish their output after the command has ended.
-const TIME_TO_FINISH: Duration = Duration::from_millis(250);
 const MEMORY_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
@@ -48,6 +47,7 @@ pub struct Runner<'a> {
     timeout: Option<(Instant, Duration)>,
     peak_memory: AtomicU64,
     lost_a_process: AtomicBool,
+    killed_idler: OnceLock<String>,
 }
 
 #[derive(Debug)]
@@ -109,7 +109,8 @@ impl Command {
 impl<'a> Runner<'a> {
     pub fn new(log: &'a Log<'a>, grant: Option<&'a Grant<'a>>, timeout: Option<Duration>) -> Runner<'a> {
         let timeout = timeout.map(|limit| (Instant::now(), limit));
-        Runner { log, grant, timeout, peak_memory: AtomicU64::new(0), lost_a_process: AtomicBool::new(false) }
+        let (peak_memory, lost_a_process, killed_idler) = Default::default();
+        Runner { log, grant, timeout, peak_memory, lost_a_process, killed_idler }
     }
 
     /// Fails once the build is interrupted or the node's time is up.
@@ -130,6 +131,11 @@ impl<'a> Runner<'a> {
     /// Whether something other than kiln killed one of its processes.
     pub fn lost_a_process(&self) -> bool {
         self.lost_a_process.load(Ordering::Relaxed)
+    }
+
+    /// The name of a process that a command left waiting for something, and that was killed.
+    pub fn killed_idler(&self) -> Option<&str> {
+        self.killed_idler.get().map(String::as_str)
     }
 
     pub fn run(&self, command: &Command, mode: Mode) -> Result<()> {
@@ -180,7 +186,9 @@ impl<'a> Runner<'a> {
             drop(wake_writer);
             status
         };
-        let (watched, status) = crate::parallel::both(|| self.watch(reader, wake_reader, &family, &has_ended), run);
+        let result = command.environment.get("out").map(Path::new);
+        let watch = || self.watch([reader, wake_reader], &family, &has_ended, result);
+        let (watched, status) = crate::parallel::both(watch, run);
         // A command that was stopped has failed, even if it caught the signal and exited with 0.
         watched?;
         cancel::check()?;
@@ -188,11 +196,28 @@ impl<'a> Runner<'a> {
             .with_context(|| format!("cannot start {} in {}", command.program.display(), command.folder.display()))?;
         self.lost_a_process
             .fetch_or(family.lost_a_member() || status.signal() == Some(libc::SIGKILL), Ordering::Relaxed);
-        if status.success() { Ok(()) } else { Err(CommandFailed { label: command.label.clone(), status }.into()) }
+        match family.leftover() {
+            _ if !status.success() => Err(CommandFailed { label: command.label.clone(), status }.into()),
+            Some(Leftover { name, was_at_work: true }) => Err(anyhow!(
+                "`{name}` was still at work {} after {} had ended, and was killed; `wait` for it, or `kill` it",
+                humantime::format_duration(linux::TIME_FOR_LEFTOVERS),
+                command.label
+            )),
+            idler => {
+                idler.inspect(|idler| _ = self.killed_idler.set(idler.name.clone()));
+                Ok(())
+            }
+        }
     }
 
     /// Returns why it stopped the command, if it did.
-    fn watch(&self, mut output: PipeReader, wake: PipeReader, family: &Family, has_ended: &AtomicBool) -> Result<()> {
+    fn watch(
+        &self,
+        [mut output, wake]: [PipeReader; 2],
+        family: &Family,
+        has_ended: &AtomicBool,
+        result: Option<&Path>,
+    ) -> Result<()> {
         let mut stream = super::log::Stream::default();
         let mut buffer = Vec::new();
         let mut stopped: Option<(anyhow::Error, Instant)> = None;
@@ -219,10 +244,10 @@ impl<'a> Runner<'a> {
                 family.terminate();
                 stopped = Some((error, Instant::now()));
             }
-            let is_overdue = stopped.as_ref().is_some_and(|(_, since)| since.elapsed() > TIME_TO_STOP);
-            if is_overdue || family.leader_ended().is_some_and(|ended| ended.elapsed() > TIME_TO_FINISH) {
+            if stopped.as_ref().is_some_and(|(_, since)| since.elapsed() > TIME_TO_STOP) {
                 family.kill();
             }
+            family.end_leftovers(result);
             if measured.elapsed() > MEMORY_INTERVAL {
                 let memory = family.memory();
                 self.peak_memory.fetch_max(memory, Ordering::Relaxed);

@@ -98,6 +98,7 @@ impl Environment {
 fn is_path_list(name: &str) -> bool {
     const LISTS: &[&str] = &[
         "LIBRARY_PATH",
+        "AUDITWHEEL_LD_LIBRARY_PATH",
         "C_INCLUDE_PATH",
         "CPLUS_INCLUDE_PATH",
         "NODE_PATH",

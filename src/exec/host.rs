@@ -1,12 +1,16 @@
 //! Puts a record's questions to this machine again.
 
 use super::find_in;
-use crate::model::{Bytes, Digest, Fact, Hasher, Map, Probe, Seen, Selection};
-use crate::workspace::{Kind, Workspace};
+use super::library_cache::LibraryCache;
+use crate::model::{Bytes, Digest, Fact, Hasher, Map, Probe, Seen, Selection, Sought};
+use crate::workspace::{Kind, Stamp, Workspace};
 use crate::{linux, parallel};
 use anyhow::Result;
 use std::path::{Path, PathBuf};
-use std::sync::RwLock;
+use std::sync::{Arc, Mutex, RwLock};
+
+/// A folder's names, sorted, each with its kind.
+type Names = Vec<(Bytes, Kind)>;
 
 pub struct Host<'a> {
     workspace: &'a Workspace,
@@ -17,6 +21,9 @@ pub struct Host<'a> {
     pool: Option<String>,
     /// Each question is answered once a build.
     answers: RwLock<Map<Probe, Seen>>,
+    library_cache: Mutex<Option<(Stamp, Arc<LibraryCache>)>>,
+    /// The large folders that searches go through, as they were with these stamps.
+    searched_folders: Mutex<Map<Bytes, (Stamp, Arc<Names>)>>,
 }
 
 impl<'a> Host<'a> {
@@ -32,7 +39,8 @@ impl<'a> Host<'a> {
                 search_path.push(folder);
             }
         }
-        Ok(Host { workspace, search_path, ignored: Selection::new(ignored)?, pool, answers: RwLock::default() })
+        let (ignored, (answers, library_cache, searched_folders)) = (Selection::new(ignored)?, Default::default());
+        Ok(Host { workspace, search_path, ignored, pool, answers, library_cache, searched_folders })
     }
 
     pub fn workspace(&self) -> &'a Workspace {
@@ -47,13 +55,37 @@ impl<'a> Host<'a> {
         find_in(&self.search_path, name.as_path())
     }
 
+    /// The real path of each program of this name along `PATH`, once.
+    pub fn hits(&self, name: &Bytes) -> Vec<PathBuf> {
+        let hits = self.search_path.iter().filter_map(|folder| find_in([folder], name.as_path())?.canonicalize().ok());
+        hits.collect::<indexmap::IndexSet<_>>().into_iter().collect()
+    }
+
+    /// Where `ld.so.cache` sends the loader for a name.
+    pub fn libraries(&self, name: &[u8]) -> Vec<Bytes> {
+        let path = Path::new(LibraryCache::PATH);
+        let Ok(stat) = self.workspace.stat(path, true) else { return Vec::new() };
+        let mut known = self.library_cache.lock().unwrap();
+        known.take_if(|(stamp, _)| *stamp != stat.stamp);
+        let read = || (stat.stamp, LibraryCache::new(std::fs::read(path).unwrap_or_default()).into());
+        known.get_or_insert_with(read).1.paths(name).map(Bytes::from).collect()
+    }
+
+    /// The fact that a probe gives now.
+    pub fn fact(&self, probe: Probe) -> Fact {
+        Fact { seen: if self.ignores(&probe) { Seen::Ignored } else { self.observe(&probe) }, probe }
+    }
+
     /// Whether `host.ignore` covers what the probe looks at.
     pub fn ignores(&self, probe: &Probe) -> bool {
         if self.ignored.included.is_empty() {
             return false;
         }
         let path = match probe {
-            Probe::Search(name) | Probe::Location(name) => self.first_hit(name).map(|hit| Bytes::from(hit.as_path())),
+            Probe::Search(name) | Probe::Location(name) | Probe::EveryHit(name) => {
+                self.first_hit(name).map(|hit| Bytes::from(hit.as_path()))
+            }
+            Probe::Library(name) => self.libraries(name).into_iter().next(),
             _ => probe.path().cloned(),
         };
         let Some(path) = path else { return false };
@@ -73,6 +105,10 @@ impl<'a> Host<'a> {
             Probe::Pool(name) => return format!("its cached result is for the remote workers `{name}`"),
             Probe::Search(name) | Probe::Location(name) => {
                 self.first_hit(name).map(|hit| format!(" ({})", hit.display()))
+            }
+            Probe::Matches(sought) => {
+                let made = |path: &&Bytes| Some(self.workspace.stat(path.as_path(), false).ok()?.stamp.changed());
+                self.matches(sought).iter().max_by_key(made).map(|newest| format!(" (the newest is {newest})"))
             }
             _ => None,
         };
@@ -99,31 +135,47 @@ impl<'a> Host<'a> {
         let text = |path: &Path| Seen::Text(Digest::of(&Bytes::from(path)));
         match probe {
             Probe::Path(path) => self.at(path.as_path()),
+            Probe::Entry(path) => self.found(path.as_path(), false),
+            Probe::Bytecode(path) if is_unchecked_bytecode(&path.under(project)) => self.at(path.as_path()),
+            Probe::Bytecode(_) => Seen::Absent,
+            Probe::EveryHit(name) => together(self.hits(name).iter().map(|hit| self.at(hit))),
+            Probe::Library(name) => together(self.libraries(name)),
+            Probe::Matches(sought) => together(self.matches(sought)),
+            Probe::Neighbour { way, path } => match way.under(project).canonicalize() {
+                Ok(there) if path.as_path().canonicalize().ok().as_ref() != Some(&there) => Seen::Folder,
+                _ => Seen::Other,
+            },
             Probe::Search(name) => self.first_hit(name).map_or(Seen::Absent, |hit| self.at(&hit)),
             Probe::Location(name) => {
                 self.first_hit(name).and_then(|hit| hit.canonicalize().ok()).map_or(Seen::Absent, |real| text(&real))
             }
-            Probe::Upward(name) => project
-                .ancestors()
-                .skip(1)
-                .map(|above| self.at(&name.under(above)))
-                .find(|seen| *seen != Seen::Absent)
-                .unwrap_or(Seen::Absent),
+            Probe::Upward(name) => self.hits_above(name).next().unwrap_or(Seen::Absent),
+            Probe::EveryUpward(name) => together(self.hits_above(name)),
             Probe::Link(path) => {
                 path.under(project).read_link().map_or(Seen::Absent, |target| match target.strip_prefix(project) {
                     Ok(within) => text(&Path::new(crate::model::plan::PROJECT).join(within)),
                     Err(_) => text(&target),
                 })
             }
-            Probe::Listing(path) => self.listing(&path.under(project)),
+            Probe::Listing(path) => self.listing(path, |kind| u8::from(kind == Kind::Folder)),
+            Probe::Names(path) => self.listing(path, |kind| kind as u8),
             Probe::Pool(name) if self.pool.as_ref() == Some(name) => Seen::Other,
             Probe::Pool(_) => Seen::Absent,
             Probe::Cpu => Seen::Text(Digest::of(linux::cpu_features().as_bytes())),
         }
     }
 
+    fn hits_above(&self, name: &Bytes) -> impl Iterator<Item = Seen> {
+        let folders = self.workspace.project().as_std_path().ancestors().skip(1);
+        folders.map(|above| self.at(&name.under(above))).filter(|seen| *seen != Seen::Absent)
+    }
+
     fn at(&self, path: &Path) -> Seen {
-        let Ok(stat) = self.workspace.stat(path, true) else { return Seen::Absent };
+        self.found(path, true)
+    }
+
+    fn found(&self, path: &Path, follow: bool) -> Seen {
+        let Ok(stat) = self.workspace.stat(path, follow) else { return Seen::Absent };
         match stat.kind {
             Kind::Folder => Seen::Folder,
             Kind::File | Kind::Executable => self
@@ -134,17 +186,68 @@ impl<'a> Host<'a> {
         }
     }
 
-    fn listing(&self, folder: &Path) -> Seen {
-        let Ok(entries) = std::fs::read_dir(folder) else { return Seen::Absent };
-        let shown = entries.flatten().filter(|entry| !self.workspace.is_never_input(&entry.path()));
-        // A listing gives each entry's type too, and programs go by it.
-        let mut names: Vec<_> =
-            shown.map(|entry| (entry.file_name(), entry.file_type().is_ok_and(|kind| kind.is_dir()))).collect();
-        names.sort_unstable();
+    fn names(&self, folder: &Path) -> Option<Names> {
+        let project = self.workspace.project().as_std_path();
+        let folder = project.join(folder).canonicalize().ok()?;
+        // The way down to the project has another name in each checkout.
+        let is_shown = |path: PathBuf| !self.workspace.is_never_input(&path) && !project.starts_with(path);
+        let kind = |entry: &std::fs::DirEntry| match entry.file_type() {
+            Ok(kind) if kind.is_dir() => Kind::Folder,
+            Ok(kind) if kind.is_symlink() => Kind::Link,
+            _ => Kind::File,
+        };
+        let entries = std::fs::read_dir(folder).ok()?.flatten().filter(|entry| is_shown(entry.path()));
+        let mut names: Names =
+            entries.map(|entry| (entry.file_name().as_encoded_bytes().into(), kind(&entry))).collect();
+        names.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        Some(names)
+    }
+
+    /// A listing gives each entry's type too, and programs go by it.
+    fn listing(&self, folder: &Bytes, tag: impl Fn(Kind) -> u8) -> Seen {
+        let Some(names) = self.names(folder.as_path()) else { return Seen::Absent };
         let mut hasher = Hasher::default();
-        for (name, is_folder) in names {
-            hasher.field(name.as_encoded_bytes()).field([u8::from(is_folder)]);
-        }
+        names.iter().for_each(|(name, kind)| _ = hasher.field(&**name).field([tag(*kind)]));
         Seen::Text(hasher.finish())
     }
+
+    fn matches(&self, sought: &Sought) -> Vec<Bytes> {
+        let (is_match, mut matches) = (sought.matcher(), Vec::new());
+        for folder in &sought.folders {
+            let names = self.searched_folder(folder);
+            let picked = names.iter().filter(|(name, kind)| is_match(name, *kind == Kind::Folder));
+            matches.extend(picked.map(|(name, _)| Bytes::from(folder.as_path().join(name.as_path()).as_path())));
+        }
+        matches.retain(|path| !self.ignored.covers(path));
+        matches
+    }
+
+    /// Most nodes search the same folders, for different names.
+    fn searched_folder(&self, folder: &Bytes) -> Arc<Names> {
+        let (now, Ok(stat)) = (Stamp::now(), self.workspace.stat(folder.as_path(), true)) else {
+            return Arc::default();
+        };
+        let known =
+            self.searched_folders.lock().unwrap().get(folder).filter(|(stamp, _)| *stamp == stat.stamp).cloned();
+        known.map(|(_, names)| names).unwrap_or_else(|| {
+            let names = Arc::new(self.names(folder.as_path()).unwrap_or_default());
+            if stat.stamp.is_settled(now) {
+                self.searched_folders.lock().unwrap().insert(folder.clone(), (stat.stamp, names.clone()));
+            }
+            names
+        })
+    }
+}
+
+/// One answer for a list of them.
+fn together(parts: impl IntoIterator<Item = impl serde::Serialize>) -> Seen {
+    let parts: Vec<_> = parts.into_iter().collect();
+    if parts.is_empty() { Seen::Absent } else { Seen::Text(Digest::of(&crate::disk::seal(&parts))) }
+}
+
+/// The second word of a `.pyc` holds two flags: it goes by its source's hash, and that hash is to be checked.
+fn is_unchecked_bytecode(path: &Path) -> bool {
+    let mut header = [0; 8];
+    let read = std::fs::File::open(path).and_then(|mut file| std::io::Read::read_exact(&mut file, &mut header));
+    read.is_ok() && header[4..] == [1, 0, 0, 0]
 }

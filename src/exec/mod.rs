@@ -5,6 +5,7 @@ mod command;
 pub mod container;
 mod environment;
 mod host;
+mod library_cache;
 mod log;
 mod slots;
 mod tools;

@@ -3,7 +3,7 @@
 use super::run::script_step;
 use super::{Draft, Glob, require, texts};
 use crate::expr::ScriptField;
-use crate::model::plan::{Action, Commands, JOBS, Keep, Parallelism, Role, Script, Step, work_path};
+use crate::model::plan::{Action, Commands, JOBS, Parallelism, Role, Script, Step, work_path};
 use crate::yaml::{Mistake, Yaml};
 use serde::Deserialize;
 
@@ -58,13 +58,17 @@ pub(super) fn plan(yaml: &Yaml, draft: &mut Draft) -> Result<Action, Mistake> {
     require(!targets.is_empty(), "targets", "`targets` is empty")?;
     let owned = |arguments: &[&str]| arguments.iter().map(|&argument| argument.to_owned()).collect::<Vec<_>>();
     // In batch mode no server outlives the node, so all that Bazel reads is traced.
-    let own_startup =
-        owned(&["--batch", "--nohome_rc", "--nosystem_rc", &format!("--output_base={}/bazel", work_path(draft.name))]);
+    let work = work_path(draft.name);
+    // Java takes the home folder from the user database, so `~` in an option would lead out of the node's own.
+    let folders = [format!("--output_base={work}/bazel"), format!("--host_jvm_args=-Duser.home={work}/home")];
+    let own_startup = [owned(&["--batch", "--nohome_rc", "--nosystem_rc"]), folders.into()].concat();
+    // An action that comes from a cache reads nothing, and that cache knows nothing of the machine's files.
+    let no_caches = owned(&["--disk_cache=", "--noremote_accept_cached"]);
     let own_flags = owned(&["build", &format!("--jobs={JOBS}"), "--color=no", "--curses=no", "--verbose_failures"]);
     let build = Step {
         label: "bazel build".to_owned(),
         program: program.unwrap_or_else(|| "bazel".to_owned()),
-        args: [own_startup, startup, own_flags, flags, owned(&["--"]), targets].concat(),
+        args: [own_startup, startup, own_flags, flags, no_caches, owned(&["--"]), targets].concat(),
         parallelism: Parallelism::Counted,
         ..Step::default()
     };
@@ -81,5 +85,5 @@ pub(super) fn plan(yaml: &Yaml, draft: &mut Draft) -> Result<Action, Mistake> {
         });
     }
     steps.extend(after.map(|ScriptField(script)| collect("the `after` script", script)));
-    Ok(Action::Commands(Commands { steps, keep: Keep::ByContent, relative_rpaths: true, ..Commands::default() }))
+    Ok(Action::Commands(Commands { steps, is_incremental: true, relative_rpaths: true, ..Commands::default() }))
 }

@@ -3,7 +3,7 @@
 use super::run::script_step;
 use super::{Draft, Inside, require};
 use crate::expr::ScriptField;
-use crate::model::plan::{Action, Commands, Keep, Parallelism, Role, Step, result_path, work_path};
+use crate::model::plan::{Action, Commands, Parallelism, Role, Step, result_path, work_path};
 use crate::yaml::{Mistake, Yaml};
 use serde::Deserialize;
 use std::collections::BTreeMap;
@@ -22,6 +22,8 @@ set(CMAKE_INSTALL_MESSAGE NEVER CACHE STRING "")
 ///
 /// To shorten the paths of system headers, GCC asks about every folder on the way to each, which is three quarters of
 /// what it has traced. The flag that stops this is left out wherever a Clang tool may get to see it.
+///
+/// A static PIE program that has a run path dies as it starts, so those go without the default one.
 const PROJECT_INCLUDE: &str = r#"get_filename_component(_kiln_project "${CMAKE_CURRENT_LIST_DIR}/../../../.." ABSOLUTE)
 string(REPLACE ">" "$<ANGLE-R>" _kiln_project "${_kiln_project}")
 foreach(_kiln_language C CXX ASM)
@@ -36,6 +38,31 @@ foreach(_kiln_language C CXX ASM)
     add_compile_options("$<$<COMPILE_LANGUAGE:${_kiln_language}>:-ffile-prefix-map=${_kiln_project}=.>")
   endif()
 endforeach()
+if(NOT COMMAND _kiln_spare_static_programs AND NOT CMAKE_VERSION VERSION_LESS 3.19)
+  function(_kiln_spare_static_programs folder)
+    foreach(name EXE_LINKER C CXX)
+      get_directory_property(value DIRECTORY "${folder}" DEFINITION CMAKE_${name}_FLAGS)
+      string(APPEND flags " ${value}")
+    endforeach()
+    get_directory_property(targets DIRECTORY "${folder}" BUILDSYSTEM_TARGETS)
+    foreach(target IN LISTS targets)
+      get_target_property(type ${target} TYPE)
+      foreach(name LINK_OPTIONS LINK_FLAGS LINK_LIBRARIES)
+        if(type STREQUAL EXECUTABLE)
+          get_target_property(value ${target} ${name})
+          if("${flags} ${value}" MATCHES "-static-pie")
+            set_target_properties(${target} PROPERTIES INSTALL_RPATH "" INSTALL_RPATH_USE_LINK_PATH OFF)
+          endif()
+        endif()
+      endforeach()
+    endforeach()
+    get_directory_property(folders DIRECTORY "${folder}" SUBDIRECTORIES)
+    foreach(below IN LISTS folders)
+      _kiln_spare_static_programs("${below}")
+    endforeach()
+  endfunction()
+  cmake_language(DEFER DIRECTORY "${CMAKE_SOURCE_DIR}" CALL _kiln_spare_static_programs "${CMAKE_SOURCE_DIR}")
+endif()
 foreach(_kiln_file IN LISTS KILN_PROJECT_INCLUDE)
   include("${_kiln_file}")
 endforeach()
@@ -53,7 +80,7 @@ pub(super) struct Fields {
     /// What to build. By default everything.
     #[serde(default)]
     targets: Vec<String>,
-    /// Whether to run `cmake --install`. By default true.
+    /// Whether to install. By default true.
     install: Option<bool>,
     /// Install only these components.
     #[serde(default)]
@@ -107,23 +134,33 @@ pub(super) fn plan(yaml: &Yaml, draft: &mut Draft) -> Result<Action, Mistake> {
     }
     let configure = Step {
         makes: vec![format!("{build}/CMakeCache.txt")],
+        // Otherwise they would look older than `CMakeLists.txt`, and the build would configure once more.
+        renews: [".ninja", "/Makefile", "/cmake.check_cache", "/CMakeCache.txt"].map(str::to_owned).into(),
         tools: uses_ninja.then(|| "ninja".to_owned()).into_iter().collect(),
         ..cmake("configure", arguments, Role::Remembered)
     };
 
     let targets = targets.into_iter().flat_map(|target| ["--target".to_owned(), target]);
-    let arguments = ["--build".to_owned(), build.clone()].into_iter().chain(targets).collect();
+    // A generator for several configurations has no use for CMAKE_BUILD_TYPE, and builds the first of them.
+    let asked =
+        options.iter().find(|(name, value)| name.split(':').next() == Some("CMAKE_BUILD_TYPE") && !value.is_empty());
+    let config = generator.ends_with("Multi-Config").then(|| asked.map_or("Release", |(_, value)| value));
+    let of_config = config.into_iter().flat_map(|config| ["--config".to_owned(), config.to_owned()]);
+    let arguments = ["--build".to_owned(), build.clone()].into_iter().chain(of_config).chain(targets).collect();
     let parallelism = if uses_ninja { Parallelism::Ninja } else { Parallelism::JobServer };
     let mut steps = vec![configure, Step { parallelism, ..cmake("build", arguments, Role::Build) }];
 
-    let install_step = |more: &[&str]| {
-        let arguments = ["--install", &build].iter().chain(more).map(|&argument| argument.to_owned()).collect();
+    // This is what the `install` target runs, and where. `cmake --install` came only with CMake 3.15.
+    let install_step = |component: Option<&String>| {
+        let of_component = component.map(|component| format!("-DCMAKE_INSTALL_COMPONENT={component}"));
+        let settings = of_component.into_iter().chain(config.map(|config| format!("-DBUILD_TYPE={config}")));
+        let arguments = settings.chain(["-P".to_owned(), "cmake_install.cmake".to_owned()]).collect();
         // The folder is empty and kiln sets the times in it, so CMake need not compare or copy any.
         let env = [("CMAKE_INSTALL_ALWAYS".to_owned(), "1".to_owned())].into();
-        Step { env, ..cmake("install", arguments, Role::Collect) }
+        Step { env, folder: Some(build.clone()), ..cmake("install", arguments, Role::Collect) }
     };
-    steps.extend((install.unwrap_or(true) && components.is_empty()).then(|| install_step(&[])));
-    steps.extend(components.iter().map(|component| install_step(&["--component", component])));
+    steps.extend((install.unwrap_or(true) && components.is_empty()).then(|| install_step(None)));
+    steps.extend(components.iter().map(|component| install_step(Some(component))));
     steps.extend(after.map(|ScriptField(script)| Step {
         folder: Some(build.clone()),
         role: Role::Collect,
@@ -132,5 +169,5 @@ pub(super) fn plan(yaml: &Yaml, draft: &mut Draft) -> Result<Action, Mistake> {
 
     let files = [("defaults.cmake", DEFAULTS), ("project.cmake", PROJECT_INCLUDE)]
         .map(|(name, text)| (name.to_owned(), text.to_owned()));
-    Ok(Action::Commands(Commands { files: files.into(), steps, keep: Keep::ByTimes, relative_rpaths: true }))
+    Ok(Action::Commands(Commands { files: files.into(), steps, is_incremental: true, relative_rpaths: true }))
 }

@@ -1,6 +1,6 @@
 //! The table of system calls that name a file or an address. The seccomp filter and the decoder both follow it.
 
-use super::Intent::{self, Alter, Create, List, Look, Move, Remove, Replace, Run, Share};
+use super::Intent::{self, Alter, Create, Enter, List, Look, Move, Remove, Replace, Run, Share, Test};
 use libc::*;
 
 /// The index of a system call's argument.
@@ -42,6 +42,10 @@ pub(super) enum Call {
     /// `sendmsg` and `sendmmsg`, whose address is in a structure.
     Send,
     Mount,
+    /// `clone`. The filter stops only one with `CLONE_UNTRACED`, by which a leak checker starts a tracer of its own.
+    CloneTracer,
+    /// `ptrace`. The filter stops only the requests that begin to trace.
+    Trace,
     /// After it, paths may not mean what they do outside.
     Blinding(&'static str),
     /// It reaches files without further system calls. The filter answers `ENOSYS`, and programs fall back.
@@ -49,9 +53,10 @@ pub(super) enum Call {
 }
 
 impl Call {
-    /// Whether it goes by notification where it can: those that are frequent, and safe to start again.
+    /// Whether it goes by notification where it can: those that are frequent and safe to start again, and `ptrace`,
+    /// whose caller we may not be tracing.
     pub(super) fn is_notified(self) -> bool {
-        matches!(self, One(..) | Two(..) | Stat(_) | SetTimes | Open(..))
+        matches!(self, One(..) | Two(..) | Stat(_) | SetTimes | Open(..) | Trace)
     }
 }
 
@@ -66,7 +71,9 @@ const fn at(start: Argument) -> Name {
 const DESCRIPTOR: Name = Name { start: Some(0), path: None };
 pub(super) const FIRST_AT: Name = at(0);
 
-use Call::{Bind, Blinding, Connect, Mount, One, Open, OpenHow, Send, SetTimes, Stat, Two, Unavailable};
+use Call::{
+    Bind, Blinding, CloneTracer, Connect, Mount, One, Open, OpenHow, Send, SetTimes, Stat, Trace, Two, Unavailable,
+};
 use Follow::{Always, If, Never, Unless};
 
 /// `fchmod`, `fchown` and `futimens` are not here. The file was seen when it was opened, its content stays as it is,
@@ -77,21 +84,21 @@ const COMMON: &[(c_long, Call)] = &[
     (SYS_openat, Open(at(0), 2)),
     (SYS_newfstatat, Stat(3)),
     (SYS_statx, Stat(2)),
-    (SYS_readlinkat, One(at(0), Look, Never)),
-    (SYS_faccessat, One(at(0), Look, Always)),
-    (SYS_faccessat2, One(at(0), Look, Unless(3))),
+    (SYS_readlinkat, One(at(0), Test, Never)),
+    (SYS_faccessat, One(at(0), Test, Always)),
+    (SYS_faccessat2, One(at(0), Test, Unless(3))),
     (SYS_getdents64, One(DESCRIPTOR, List, Always)),
     (SYS_execve, One(path(0), Run, Always)),
     (SYS_execveat, One(at(0), Run, Unless(4))),
     (SYS_openat2, OpenHow),
-    (SYS_chdir, One(path(0), Look, Always)),
-    (SYS_statfs, One(path(0), Look, Always)),
-    (SYS_getxattr, One(path(0), Look, Always)),
-    (SYS_lgetxattr, One(path(0), Look, Never)),
-    (SYS_listxattr, One(path(0), Look, Always)),
-    (SYS_llistxattr, One(path(0), Look, Never)),
-    (SYS_inotify_add_watch, One(path(1), Look, Always)),
-    (SYS_name_to_handle_at, One(at(0), Look, If(4))),
+    (SYS_chdir, One(path(0), Enter, Always)),
+    (SYS_statfs, One(path(0), Test, Always)),
+    (SYS_getxattr, One(path(0), Test, Always)),
+    (SYS_lgetxattr, One(path(0), Test, Never)),
+    (SYS_listxattr, One(path(0), Test, Always)),
+    (SYS_llistxattr, One(path(0), Test, Never)),
+    (SYS_inotify_add_watch, One(path(1), Test, Always)),
+    (SYS_name_to_handle_at, One(at(0), Test, If(4))),
     (SYS_mkdirat, One(at(0), Create, Never)),
     (SYS_mknodat, One(at(0), Create, Never)),
     (SYS_symlinkat, One(at(1), Create, Never)),
@@ -110,10 +117,10 @@ const COMMON: &[(c_long, Call)] = &[
     (SYS_fremovexattr, One(DESCRIPTOR, Alter, Always)),
     (452, One(at(0), Alter, Unless(3))), // fchmodat2
     (463, One(at(0), Alter, Unless(2))), // setxattrat
-    (464, One(at(0), Look, Unless(2))),  // getxattrat
-    (465, One(at(0), Look, Unless(2))),  // listxattrat
+    (464, One(at(0), Test, Unless(2))),  // getxattrat
+    (465, One(at(0), Test, Unless(2))),  // listxattrat
     (466, One(at(0), Alter, Unless(2))), // removexattrat
-    (468, One(at(0), Look, Unless(4))),  // file_getattr
+    (468, One(at(0), Test, Unless(4))),  // file_getattr
     (469, One(at(0), Alter, Unless(4))), // file_setattr
     (SYS_connect, Connect(1)),
     (SYS_sendto, Connect(4)),
@@ -126,18 +133,20 @@ const COMMON: &[(c_long, Call)] = &[
     (SYS_pivot_root, Blinding("pivot_root")),
     (SYS_setns, Blinding("setns")),
     (SYS_open_by_handle_at, Blinding("open_by_handle_at")),
+    (SYS_clone, CloneTracer),
+    (SYS_ptrace, Trace),
     (SYS_io_uring_setup, Unavailable),
 ];
 
 /// x86-64 also has the calls from before the `*at` family.
 #[cfg(target_arch = "x86_64")]
 const OWN: &[(c_long, Call)] = &[
-    (SYS_readlink, One(path(0), Look, Never)),
-    (SYS_access, One(path(0), Look, Always)),
+    (SYS_readlink, One(path(0), Test, Never)),
+    (SYS_access, One(path(0), Test, Always)),
     (SYS_stat, One(path(0), Look, Always)),
     (SYS_lstat, One(path(0), Look, Never)),
     (SYS_open, Open(path(0), 1)),
-    (SYS_creat, One(path(0), Intent::Write { replaces: true, reads: false }, Always)),
+    (SYS_creat, One(path(0), Intent::Overwrite, Always)),
     (SYS_getdents, One(DESCRIPTOR, List, Always)),
     (SYS_mkdir, One(path(0), Create, Never)),
     (SYS_mknod, One(path(0), Create, Never)),

@@ -1,7 +1,7 @@
 //! Turns a stopped system call into what it is about to do, and asks the watcher.
 
 use super::calls::{self, Call, Follow, Name};
-use super::{Intent, Refusal, Watcher, filter, ptrace};
+use super::{Intent, Intervention, Verdict, Watcher, filter, ptrace};
 use libc::pid_t;
 use std::io;
 use std::net::SocketAddr;
@@ -14,27 +14,43 @@ struct Stopped {
     arguments: [u64; 6],
 }
 
-pub(super) fn judge(pid: pid_t, watcher: &mut dyn Watcher) -> Refusal {
-    let outcome = ptrace::stop(pid).and_then(|stop| match calls::table().nth(stop.tag as usize) {
-        Some((_, call)) => Stopped { pid, arguments: stop.arguments }.judge(*call, watcher),
-        None => {
-            watcher.blinded(if stop.tag == filter::FOREIGN {
-                "a program for another architecture"
-            } else {
-                "another seccomp filter"
-            });
+/// What the tracer is to do about a call that has stopped for it.
+pub(super) enum Steer {
+    Resume,
+    Refuse(i32),
+    /// The process is about to trace itself.
+    Release,
+}
+
+pub(super) fn judge(pid: pid_t, watcher: &mut dyn Watcher) -> Steer {
+    let stop = ptrace::stop(pid).map(|stop| (calls::table().nth(stop.tag as usize), stop));
+    let outcome = match stop {
+        Ok((Some((_, Call::CloneTracer)), _)) => return Steer::Release,
+        Ok((Some((_, call)), stop)) => Stopped { pid, arguments: stop.arguments }.judge(*call, watcher),
+        Ok((None, stop)) => {
+            let is_foreign = stop.tag == filter::FOREIGN;
+            watcher.blinded(if is_foreign { "a program for another architecture" } else { "another seccomp filter" });
             Ok(None)
         }
-    });
-    settle(outcome, watcher)
+        Err(error) => Err(error),
+    };
+    match settle(outcome, watcher) {
+        None => Steer::Resume,
+        Some(Intervention::Refuse(errno)) => Steer::Refuse(errno),
+        // Only the answer to a notification can hand a file over.
+        Some(Intervention::OpenInstead(file)) => {
+            watcher.obstructed(pid, &format!("load {} without a run path that leads there", file.display()));
+            Steer::Refuse(libc::ENOENT)
+        }
+    }
 }
 
 /// For a call that came as a notification.
-pub(super) fn judge_call(pid: pid_t, call: Call, arguments: [u64; 6], watcher: &mut dyn Watcher) -> Refusal {
+pub(super) fn judge_call(pid: pid_t, call: Call, arguments: [u64; 6], watcher: &mut dyn Watcher) -> Verdict {
     settle(Stopped { pid, arguments }.judge(call, watcher), watcher)
 }
 
-fn settle(outcome: io::Result<Refusal>, watcher: &mut dyn Watcher) -> Refusal {
+fn settle(outcome: io::Result<Verdict>, watcher: &mut dyn Watcher) -> Verdict {
     outcome.unwrap_or_else(|error| {
         // With a bad pointer or descriptor the call itself fails, and a killed thread never makes it.
         if !matches!(error.raw_os_error(), Some(libc::EFAULT | libc::ENOENT | libc::ESRCH)) {
@@ -45,7 +61,7 @@ fn settle(outcome: io::Result<Refusal>, watcher: &mut dyn Watcher) -> Refusal {
 }
 
 impl Stopped {
-    fn judge(&self, call: Call, watcher: &mut dyn Watcher) -> io::Result<Refusal> {
+    fn judge(&self, call: Call, watcher: &mut dyn Watcher) -> io::Result<Verdict> {
         let arguments = &self.arguments;
         match call {
             Call::One(name, intent, follow) => self.access(name, intent, follow, watcher),
@@ -75,7 +91,7 @@ impl Stopped {
                     let name = name.split(|&byte| byte == 0).next().unwrap_or_default().to_vec();
                     Ok(self
                         .absolute(libc::AT_FDCWD, name)?
-                        .and_then(|path| watcher.access(&path, Intent::Create, false)))
+                        .and_then(|path| watcher.access(self.pid, &path, Intent::Create, false)))
                 }
                 _ => Ok(None),
             },
@@ -87,7 +103,7 @@ impl Stopped {
                     if let (Some(source), Some(target)) = (source?, target?)
                         && source != target
                     {
-                        watcher.mounted(&source);
+                        watcher.mounted(self.pid, &source);
                     }
                 } else if arguments[2] != 0 && self.text(arguments[2])? == b"overlay" {
                     watcher.blinded("an overlay mount");
@@ -98,21 +114,33 @@ impl Stopped {
                 watcher.blinded(name);
                 Ok(None)
             }
-            Call::Unavailable => Ok(None),
+            Call::Trace => {
+                let target =
+                    if arguments[0] == u64::from(libc::PTRACE_TRACEME) { self.pid } else { arguments[1] as pid_t };
+                if super::process::is_traced(target) {
+                    watcher.obstructed(self.pid, "use ptrace");
+                }
+                Ok(None)
+            }
+            Call::Unavailable | Call::CloneTracer => Ok(None),
         }
     }
 
-    fn open(&self, name: Name, flags: i32, watcher: &mut dyn Watcher) -> io::Result<Refusal> {
+    fn open(&self, name: Name, flags: i32, watcher: &mut dyn Watcher) -> io::Result<Verdict> {
         let has = |bits| flags & bits == bits;
         let mode = flags & libc::O_ACCMODE;
         let is_exclusive = has(libc::O_CREAT | libc::O_EXCL);
         // `O_TMPFILE` includes `O_DIRECTORY`. Its file has no name until it is linked, and that call is seen.
         let intent = if has(libc::O_PATH) || has(libc::O_DIRECTORY) {
-            Intent::Look
+            Intent::Enter
         } else if is_exclusive {
             Intent::Create
-        } else if mode != libc::O_RDONLY || has(libc::O_CREAT) || has(libc::O_TRUNC) {
-            Intent::Write { replaces: has(libc::O_TRUNC), reads: mode != libc::O_WRONLY }
+        } else if has(libc::O_TRUNC) {
+            Intent::Overwrite
+        } else if has(libc::O_APPEND) && mode == libc::O_WRONLY {
+            Intent::Append
+        } else if mode != libc::O_RDONLY || has(libc::O_CREAT) {
+            Intent::Update
         } else {
             Intent::Read
         };
@@ -124,7 +152,7 @@ impl Stopped {
         )
     }
 
-    fn access(&self, name: Name, intent: Intent, follow: Follow, watcher: &mut dyn Watcher) -> io::Result<Refusal> {
+    fn access(&self, name: Name, intent: Intent, follow: Follow, watcher: &mut dyn Watcher) -> io::Result<Verdict> {
         let flags = |argument: usize| self.arguments[argument] as i32;
         let follow = match follow {
             Follow::Always => true,
@@ -138,29 +166,27 @@ impl Stopped {
         if text.is_empty() && start == libc::AT_FDCWD {
             return Ok(None);
         }
-        Ok(self.absolute(start, text)?.and_then(|path| watcher.access(&path, intent, follow)))
+        Ok(self.absolute(start, text)?.and_then(|path| watcher.access(self.pid, &path, intent, follow)))
     }
 
     /// `None` for a descriptor that is no file, such as a pipe.
     fn absolute(&self, start: i32, path: Vec<u8>) -> io::Result<Option<Vec<u8>>> {
-        let (link, rest) = match path.strip_prefix(b"/proc/self/cwd/") {
-            Some(rest) => ("cwd".to_owned(), rest),
-            None if path.starts_with(b"/") => return Ok(Some(path)),
-            None if start == libc::AT_FDCWD => ("cwd".to_owned(), &path[..]),
-            None => (format!("fd/{start}"), &path[..]),
-        };
+        if path.starts_with(b"/") {
+            return Ok(Some(path));
+        }
+        let link = if start == libc::AT_FDCWD { "cwd".to_owned() } else { format!("fd/{start}") };
         let mut whole = std::fs::read_link(format!("/proc/{}/{link}", self.pid))?.into_os_string().into_vec();
         if !whole.starts_with(b"/") || whole.ends_with(b" (deleted)") {
             return Ok(None);
         }
-        if !rest.is_empty() {
+        if !path.is_empty() {
             whole.push(b'/');
-            whole.extend(rest);
+            whole.extend(path);
         }
         Ok(Some(whole))
     }
 
-    fn connect(&self, pointer: u64, length: u64, watcher: &mut dyn Watcher) -> io::Result<Refusal> {
+    fn connect(&self, pointer: u64, length: u64, watcher: &mut dyn Watcher) -> io::Result<Verdict> {
         let (family, rest) = self.address(pointer, length)?;
         let Some((port, rest)) = rest.split_first_chunk() else { return Ok(None) };
         let port = u16::from_be_bytes(*port);

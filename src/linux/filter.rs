@@ -60,6 +60,12 @@ fn program(notifies: bool) -> Vec<sock_filter> {
                 let (low, high) = (argument(1), argument(1) + 4);
                 vec![load(low), skip(BPF_JEQ, 0, 0, 3), load(high), skip(BPF_JEQ, 0, 0, 1), allow, stop]
             }
+            Call::CloneTracer => vec![load(argument(0)), skip(BPF_JSET, CLONE_UNTRACED as u32, 1, 0), allow, stop],
+            Call::Trace => {
+                let [own, attach, seize] = [PTRACE_TRACEME, PTRACE_ATTACH, PTRACE_SEIZE];
+                let requests = [skip(BPF_JEQ, own, 3, 0), skip(BPF_JEQ, attach, 2, 0), skip(BPF_JEQ, seize, 1, 0)];
+                [load(argument(0))].into_iter().chain(requests).chain([allow, stop]).collect()
+            }
             _ => vec![stop],
         };
         [skip(BPF_JEQ, *number as u32, 0, body.len() as u8)].into_iter().chain(body)

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-fn read(path: impl AsRef<Path>) -> String {
+pub(super) fn read(path: impl AsRef<Path>) -> String {
     std::fs::read_to_string(path).unwrap_or_default()
 }
 
 /// The number after `name` at the start of a line.
-fn field(text: &str, name: &str) -> Option<u64> {
+pub(super) fn field(text: &str, name: &str) -> Option<u64> {
     text.lines()
         .find_map(|line| line.strip_prefix(name)?.strip_prefix([' ', ':'])?.split_whitespace().next()?.parse().ok())
 }
@@ -59,21 +59,4 @@ pub fn out_of_memory_kills(age: Duration) -> u64 {
     let mut last = LAST.lock().unwrap();
     last.take_if(|(asked, _)| asked.elapsed() >= age);
     last.get_or_insert_with(|| (Instant::now(), field(&read("/proc/vmstat"), "oom_kill").unwrap_or(0))).1
-}
-
-pub(super) fn resident_memory(pid: i32) -> u64 {
-    field(&read(format!("/proc/{pid}/status")), "RssAnon").unwrap_or(0) << 10
-}
-
-/// The processes whose parent is this one.
-pub(super) fn children() -> Vec<i32> {
-    let own = std::process::id().to_string();
-    let is_child = |pid: &i32| {
-        read(format!("/proc/{pid}/stat")).rsplit_once(')').and_then(|(_, rest)| rest.split_whitespace().nth(1))
-            == Some(&own)
-    };
-    crate::disk::children(Path::new("/proc"))
-        .filter_map(|path| path.file_name()?.to_str()?.parse().ok())
-        .filter(is_child)
-        .collect()
 }

@@ -5,14 +5,18 @@
 mod calls;
 mod decode;
 mod filter;
+mod leftovers;
 mod machine;
 mod notify;
+mod process;
 mod ptrace;
 mod spawn;
 mod supervise;
 mod tracer;
 
+pub use leftovers::{Leftover, TIME_FOR_LEFTOVERS};
 pub use machine::{available_memory, cpu_features, out_of_memory_kills};
+pub use process::{current_folder, mapped_files, output_pipe};
 pub use spawn::{JOB_SERVER_FD, Launch, ask};
 pub use supervise::{SUPERVISOR, run_untraced, supervise};
 pub use tracer::{Family, run_traced, why_not_traceable};
@@ -23,16 +27,21 @@ use std::path::PathBuf;
 /// What a program is about to do with a path.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Intent {
-    /// `stat`, `access`, `readlink`, `chdir` and their like.
+    /// `access`, `readlink` and their like, which do not tell a file's size.
+    Test,
+    /// `stat`.
     Look,
+    /// Make it the current folder, or open it for other paths to start at.
+    Enter,
     Read,
     Run,
     List,
-    /// Open for writing. `replaces` if the old content is discarded, `reads` if it can be read.
-    Write {
-        replaces: bool,
-        reads: bool,
-    },
+    /// Open for writing, with the old content discarded.
+    Overwrite,
+    /// Open for writing at the end.
+    Append,
+    /// Open for writing, with the old content in place.
+    Update,
     /// Create a name that must not exist: a folder, link, pipe or socket.
     Create,
     /// Be the target of a rename.
@@ -46,21 +55,45 @@ pub enum Intent {
     Alter,
 }
 
-/// An `errno` with which a system call is to fail instead of running.
-pub type Refusal = Option<i32>;
+impl Intent {
+    /// Whether the program learns no more than what is at the path.
+    pub fn only_looks(self) -> bool {
+        matches!(self, Intent::Test | Intent::Look | Intent::Enter)
+    }
+}
+
+/// A process or one of its threads.
+pub type Pid = i32;
+
+/// What is to happen in place of a system call.
+pub enum Intervention {
+    /// It fails with this `errno`.
+    Refuse(i32),
+    /// It opens this file for reading, and not the one that it names.
+    OpenInstead(PathBuf),
+}
+
+/// `None` lets the call run.
+pub type Verdict = Option<Intervention>;
 
 pub trait Watcher: Send {
     /// `path` is absolute, but may hold links and `..`. `follow` says whether a link at its end is followed.
-    fn access(&mut self, path: &[u8], intent: Intent, follow: bool) -> Refusal;
-    fn connect(&mut self, _address: std::net::SocketAddr) -> Refusal {
+    /// The call has yet to run, and may fail.
+    fn access(&mut self, pid: Pid, path: &[u8], intent: Intent, follow: bool) -> Verdict;
+    fn connect(&mut self, _address: std::net::SocketAddr) -> Verdict {
         None
     }
+    /// Comes before anything else of `child`.
+    fn forked(&mut self, _parent: Pid, _child: Pid, _is_thread: bool) {}
     /// A program started, with these NUL-separated arguments.
-    fn started(&mut self, _arguments: &[u8]) {}
+    fn started(&mut self, _pid: Pid, _arguments: &[u8]) {}
+    fn ended(&mut self, _pid: Pid, _has_succeeded: bool) {}
     /// `source` is about to appear at another path too.
-    fn mounted(&mut self, _source: &[u8]) {}
+    fn mounted(&mut self, _pid: Pid, _source: &[u8]) {}
     /// Something happened after which the trace may be incomplete.
     fn blinded(&mut self, _by: &str) {}
+    /// A process cannot do what it would untraced.
+    fn obstructed(&mut self, _pid: Pid, _doing: &str) {}
 }
 
 /// Nanoseconds on the coarse clock that stamps files.

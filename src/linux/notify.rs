@@ -5,7 +5,7 @@
 //! notifications cannot be had.
 
 use super::calls::{self, Call};
-use super::{Intent, Refusal, Watcher, decode, filter, ptrace};
+use super::{Intent, Intervention, Verdict, Watcher, decode, filter, ptrace};
 use crate::parallel::{Errand, errand_thread};
 use libc::pid_t;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
 
-type Judge = Box<dyn Fn(libc::seccomp_notif) -> Refusal + Send>;
+type Judge = Box<dyn Fn(libc::seccomp_notif) -> Verdict + Send>;
 
 /// Hears the calls of one command at a time. A filter is slow to install, so it is put on a thread that does nothing
 /// but start commands, and they inherit it. A second thread answers them.
@@ -95,7 +95,14 @@ fn serve(listener: &OwnedFd, judge: &Mutex<Option<Judge>>) -> ! {
         if outcome != 0 {
             continue;
         }
-        let refusal = judge.lock().unwrap().as_ref().and_then(|judge| judge(request));
+        let refusal = match judge.lock().unwrap().as_ref().and_then(|judge| judge(request)) {
+            None => None,
+            Some(Intervention::Refuse(errno)) => Some(errno),
+            Some(Intervention::OpenInstead(path)) => match hand_over(listener, request.id, &path) {
+                Ok(()) => continue,
+                Err(error) => Some(error.raw_os_error().unwrap_or(libc::ENOENT)),
+            },
+        };
         let flags = if refusal.is_none() { libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32 } else { 0 };
         let answer = libc::seccomp_notif_resp { id: request.id, val: 0, error: -refusal.unwrap_or(0), flags };
         // Programs that take turns here would all end up on this CPU, so the kernel places those itself.
@@ -107,12 +114,27 @@ fn serve(listener: &OwnedFd, judge: &Mutex<Option<Judge>>) -> ! {
     }
 }
 
+/// Answers a call with a new descriptor of the file at `path`.
+fn hand_over(listener: &OwnedFd, id: u64, path: &std::path::Path) -> std::io::Result<()> {
+    let file = std::fs::File::open(path)?;
+    let request = libc::seccomp_notif_addfd {
+        id,
+        flags: libc::SECCOMP_ADDFD_FLAG_SEND as u32,
+        srcfd: file.as_raw_fd() as u32,
+        newfd: 0,
+        newfd_flags: libc::O_CLOEXEC as u32,
+    };
+    // SAFETY: the kernel reads one request.
+    let outcome = unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &raw const request) };
+    if outcome < 0 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
+}
+
 /// For a thread that is about to get a signal. If that has cut its wait for us short, the call would fail with
 /// `EINTR`, which no program expects of `stat`. It is started again instead, unless it opens a named pipe.
 pub(super) fn undo_interruption(pid: pid_t) {
     struct OpensPipe(bool);
     impl Watcher for OpensPipe {
-        fn access(&mut self, path: &[u8], _: Intent, _: bool) -> Refusal {
+        fn access(&mut self, _: pid_t, path: &[u8], _: Intent, _: bool) -> Verdict {
             // These lead elsewhere for us than for the program.
             let is_its_own = path.starts_with(b"/dev/") || path.starts_with(b"/proc/");
             self.0 = !is_its_own

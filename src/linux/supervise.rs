@@ -2,9 +2,11 @@
 //!
 //! The supervisor holds one end of a socket. When the other end closes, because kiln asked or died, it kills every
 //! descendant. When the command ends it sends back the wait status, or a negated `errno` if it never started.
+//! If it then has to kill a process that is no daemon, it sends that too.
 
+use super::leftovers::{self, Fate};
 use super::spawn::{Child, Filter, LIFELINE_FD, Launch};
-use super::{Family, OWN_PROGRAM, machine, ptrace};
+use super::{Family, OWN_PROGRAM, process, ptrace};
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, FromRawFd};
@@ -17,9 +19,6 @@ use std::time::{Duration, Instant};
 
 /// The first argument that makes `kiln` a supervisor.
 pub const SUPERVISOR: &str = "--supervise";
-
-/// How long background processes get to finish their output after the command has ended.
-const GRACE: Duration = Duration::from_millis(250);
 
 /// With `spare_daemons`, what the command leaves running outlives it, unless it was stopped.
 pub fn run_untraced(launch: &Launch, family: &Family, spare_daemons: bool) -> io::Result<ExitStatus> {
@@ -46,7 +45,11 @@ pub fn run_untraced(launch: &Launch, family: &Family, spare_daemons: bool) -> io
     child.start_error()?;
     let mut answer = [0; 4];
     ours.set_nonblocking(true)?;
-    match ours.read_exact(&mut answer).map(|()| i32::from_ne_bytes(answer)) {
+    let answer = ours.read_exact(&mut answer).map(|()| i32::from_ne_bytes(answer));
+    let mut rest = Vec::new();
+    let _ = ours.read_to_end(&mut rest);
+    family.members().leftover = crate::disk::unseal(&rest);
+    match answer {
         Ok(errno @ ..0) => Err(io::Error::from_raw_os_error(-errno)),
         Ok(status) => Ok(ExitStatus::from_raw(status)),
         Err(_) => Ok(ExitStatus::from_raw(if own_status == 0 { libc::SIGKILL } else { own_status })),
@@ -70,7 +73,7 @@ pub fn supervise(arguments: &[OsString]) -> io::Result<()> {
     let mut watched = lifeline.try_clone()?;
     std::thread::spawn(move || {
         let _ = watched.read_to_end(&mut Vec::new());
-        end_descendants(Instant::now());
+        end_descendants();
         std::process::exit(0);
     });
     while let Some((pid, status)) = ptrace::wait(-1) {
@@ -83,21 +86,33 @@ pub fn supervise(arguments: &[OsString]) -> io::Result<()> {
             return Ok(());
         }
     }
-    end_descendants(Instant::now() + GRACE);
+    let (ended, result) = (Instant::now(), std::env::var_os("out").map(std::path::PathBuf::from));
+    while has_children() && !is_stopped.load(Ordering::SeqCst) {
+        if let Fate::End(leftover) = leftovers::fate(process::descendants, ended.elapsed(), result.as_deref()) {
+            leftover.inspect(|leftover| _ = lifeline.write_all(&crate::disk::seal(leftover)));
+            break;
+        }
+        std::thread::sleep((ended.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(50)));
+    }
+    end_descendants();
     Ok(())
 }
 
-/// Orphans become our children, so killing children until there are none ends them all.
-fn end_descendants(from: Instant) {
+/// Reaps those that have ended.
+fn has_children() -> bool {
     loop {
         match rustix::process::wait(rustix::process::WaitOptions::NOHANG) {
-            Ok(Some(_)) => continue,
-            Ok(None) => {}
-            Err(_) => return,
+            Ok(Some(_)) => {}
+            outcome => return outcome.is_ok(),
         }
-        if Instant::now() >= from {
-            machine::children().into_iter().for_each(|pid| ptrace::kill(pid, libc::SIGKILL));
-        }
+    }
+}
+
+/// Orphans become our children, so killing children until there are none ends them all.
+fn end_descendants() {
+    let is_child = |pid: &i32| process::state(*pid).is_some_and(|state| state.parent as u32 == std::process::id());
+    while has_children() {
+        process::descendants().into_iter().filter(is_child).for_each(|pid| ptrace::kill(pid, libc::SIGKILL));
         std::thread::sleep(Duration::from_millis(2));
     }
 }

@@ -17,7 +17,7 @@ pub use digest::{Digest, Hasher};
 pub use event::{Event, Failure, Listener, Status};
 pub use graph::{Edge, Folder, Graph, Node, NodeId, Role, is_name_byte};
 pub use pattern::{Pattern, Selection};
-pub use record::{Fact, Probe, Record, Seen, Tie};
+pub use record::{Fact, Probe, Record, Seen, Sought, Tie};
 pub use tree::{Entry, File, Item, OUT_PLACEHOLDER, Place, Pointers, Tree};
 
 pub type Map<K, V> = foldhash::HashMap<K, V>;

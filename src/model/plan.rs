@@ -116,23 +116,11 @@ sparse! {
         /// Files written into the work folder first.
         pub files: BTreeMap<String, String>,
         pub steps: Vec<Step>,
-        pub keep: Keep,
+        /// Its work folder is kept for the next run, unless the node says otherwise.
+        pub is_incremental: bool,
         /// Turn RPATH entries that lead into results into `$ORIGIN` ones.
         pub relative_rpaths: bool,
     }
-}
-
-/// Whether a work folder serves the next run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Keep {
-    /// Only with `incremental: true`.
-    #[default]
-    OnRequest,
-    /// The inner build goes by file times, so it misses a file that newly shadows another.
-    ByTimes,
-    /// The inner build hashes its own inputs.
-    ByContent,
 }
 
 sparse! {
@@ -149,6 +137,8 @@ sparse! {
         pub role: Role,
         /// Files that it makes anew: they are removed before it runs, and it is never skipped without them.
         pub makes: Vec<String>,
+        /// The endings of files that it must leave with a new time, even if they come out as they were.
+        pub renews: Vec<String>,
         /// Other programs that it cannot do without.
         pub tools: Vec<String>,
         pub parallelism: Parallelism,
@@ -302,6 +292,17 @@ impl Plan {
             sources.push(Source::Node(image.clone()));
         }
         sources
+    }
+
+    /// Changes whenever earlier releases may have cached a wrong result for such a plan. Sources are still as the
+    /// first release made them, and so serve offline.
+    pub fn key_format(&self) -> u32 {
+        use Action::{Alias, Download, Git, Import, Patch, Venv, Write};
+        if matches!(self.action, Git(_) | Download(_) | Venv(_) | Import | Patch(_) | Write(_) | Alias(_)) {
+            1
+        } else {
+            2
+        }
     }
 
     /// Whether `kiln.lock` has a say in the node's key.

@@ -42,7 +42,7 @@ pub struct Fact {
     pub seen: Seen,
 }
 
-/// Paths are absolute on the host and relative in the project.
+/// Paths are absolute on the host and relative in the project. Records store a variant's position, so new ones go last.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Probe {
     /// The first hit for a name along `PATH`.
@@ -53,13 +53,64 @@ pub enum Probe {
     Path(Bytes),
     /// Where a link points.
     Link(Bytes),
-    /// The names in a folder.
+    /// The names in a folder, and which are folders. Only records of key format 1 hold it.
     Listing(Bytes),
     /// The workers that ran it, which stand in for the host.
     Pool(String),
     /// The first hit for a name in the folders above the project.
     Upward(Bytes),
     Cpu,
+    /// What is at a path, where a link at its end would not be followed.
+    Entry(Bytes),
+    /// The names in a folder, and which are folders or links.
+    Names(Bytes),
+    /// The names that a program was searching for, in folders that nearly every package adds to.
+    Matches(Box<Sought>),
+    /// Every hit for a name along `PATH`, for a search that went on after the first.
+    EveryHit(Bytes),
+    /// The same in the folders above the project.
+    EveryUpward(Bytes),
+    /// Where `ld.so.cache` sends the loader for this name.
+    Library(Bytes),
+    /// Python bytecode that is run without a look at its source. Any other reads as absent.
+    Bytecode(Bytes),
+    /// Something beside the project, or beside a folder above it, which may have been named from there. The fact is
+    /// that the `way` from the project leads to no other.
+    Neighbour {
+        way: Bytes,
+        path: Bytes,
+    },
+}
+
+/// What a search of some folders could have picked.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Sought {
+    pub folders: Vec<Bytes>,
+    /// The first words of libraries' names: in lower case, sorted, with spaces between them.
+    pub libraries: Bytes,
+    /// How other names start, in lower case.
+    pub prefixes: Vec<Bytes>,
+    /// Whatever Python could import.
+    pub modules: bool,
+}
+
+impl Sought {
+    /// A test for a name, and whether it is a folder's.
+    pub fn matcher(&self) -> impl Fn(&[u8], bool) -> bool {
+        let libraries: Vec<&[u8]> = self.libraries.split(|&byte| byte == b' ').collect();
+        move |name, is_folder| {
+            let (name, ends_with) = (name.to_ascii_lowercase(), |ending: &str| name.ends_with(ending.as_bytes()));
+            let stem = name.strip_prefix(b"lib").filter(|_| ends_with(".so") || ends_with(".a"));
+            stem.and_then(|stem| Self::words(stem).next()).is_some_and(|word| libraries.binary_search(&word).is_ok())
+                || self.prefixes.iter().any(|prefix| name.starts_with(prefix))
+                || (self.modules && (is_folder || [".py", ".pyc", ".so"].into_iter().any(ends_with)))
+        }
+    }
+
+    /// The runs of letters in a text. Versions and suffixes are often put together from variables.
+    pub fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+        text.split(|byte| !byte.is_ascii_alphabetic()).filter(|word| !word.is_empty())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -74,13 +125,20 @@ pub enum Seen {
     Text(Digest),
     /// A device, pipe or socket, or something that cannot be read.
     Other,
+    /// `host.ignore` kept kiln from looking, so the fact holds only where it is ignored too.
+    Ignored,
 }
 
 impl Probe {
     pub fn path(&self) -> Option<&Bytes> {
         match self {
-            Probe::Path(path) | Probe::Link(path) | Probe::Listing(path) => Some(path),
-            Probe::Search(_) | Probe::Location(_) | Probe::Upward(_) | Probe::Pool(_) | Probe::Cpu => None,
+            Probe::Path(path)
+            | Probe::Entry(path)
+            | Probe::Link(path)
+            | Probe::Listing(path)
+            | Probe::Names(path)
+            | Probe::Bytecode(path) => Some(path),
+            _ => None,
         }
     }
 
@@ -94,13 +152,21 @@ impl fmt::Display for Probe {
         match self {
             Probe::Search(name) => write!(f, "`{name}` on PATH"),
             Probe::Location(name) => write!(f, "the place of `{name}` on PATH"),
-            Probe::Path(path) => write!(f, "{path}"),
+            Probe::Path(path) | Probe::Entry(path) | Probe::Bytecode(path) => write!(f, "{path}"),
             Probe::Link(path) => write!(f, "the link {path}"),
-            Probe::Listing(path) if path.is_empty() => write!(f, "the list of files in the project"),
-            Probe::Listing(path) => write!(f, "the list of files in {path}"),
+            Probe::Listing(path) | Probe::Names(path) if path.is_empty() => {
+                write!(f, "the list of files in the project")
+            }
+            Probe::Listing(path) | Probe::Names(path) => write!(f, "the list of files in {path}"),
             Probe::Upward(name) => write!(f, "{name} above the project"),
             Probe::Pool(name) => write!(f, "the remote workers `{name}`"),
-            Probe::Cpu => write!(f, "the CPU (for -march=native)"),
+            Probe::Cpu => write!(f, "the CPU's features"),
+            Probe::Matches(sought) if sought.modules => write!(f, "the Python modules in the folders on PATH"),
+            Probe::Matches(_) => write!(f, "what it searched the system's folders for"),
+            Probe::EveryHit(name) => write!(f, "a later `{name}` on PATH"),
+            Probe::EveryUpward(name) => write!(f, "a further {name} above the project"),
+            Probe::Library(name) => write!(f, "{name} in ld.so.cache"),
+            Probe::Neighbour { way, .. } => write!(f, "what {way} leads to"),
         }
     }
 }
@@ -109,6 +175,7 @@ impl Seen {
     /// How to say that this became `now`.
     pub fn became(self, now: Seen) -> &'static str {
         match (self, now) {
+            (Seen::Ignored, _) => "was in `host.ignore` when the cached result was made",
             (Seen::Absent, _) => "appeared",
             (_, Seen::Absent) => "is gone",
             _ => "changed",

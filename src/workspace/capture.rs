@@ -66,7 +66,10 @@ impl Workspace {
             for entry in fs_err::read_dir(path)? {
                 let entry = entry?;
                 let child = Bytes::join(&parent, entry.file_name().as_encoded_bytes());
-                if entry.file_name() != "__pycache__" {
+                if entry.file_name() == "__pycache__" && !inspect.made_here {
+                    // A fetched source is without bytecode, as a folder of the user's is.
+                    disk::remove(&entry.path())?;
+                } else {
                     folders.extend(entry.file_type()?.is_dir().then(|| child.clone()));
                     paths.push(child);
                 }

@@ -12,6 +12,10 @@ pub struct Linkage {
     pub needed: Vec<String>,
     /// The entries of RPATH and RUNPATH.
     pub search_paths: Vec<String>,
+    /// They are an RPATH, which unlike a RUNPATH also serves the libraries that the file loads.
+    pub has_old_rpath: bool,
+    /// A program that loads itself.
+    pub is_static_pie: bool,
 }
 
 /// `None` unless `bytes` is an ELF file.
@@ -24,6 +28,9 @@ pub fn linkage(bytes: &[u8]) -> Option<Linkage> {
     let interpreter = interpreter.and_then(|segment| text_at(segment.p_offset as usize)).map(<[u8]>::to_vec);
     let mut linkage = Linkage { machine: header.e_machine, interpreter, ..Linkage::default() };
     let Ok(Some(section)) = Dynamic::parse(bytes, &segments, context) else { return Some(linkage) };
+    let has = |tag| section.dyns.iter().any(|entry| entry.d_tag == tag);
+    linkage.has_old_rpath = has(dynamic::DT_RPATH) && !has(dynamic::DT_RUNPATH);
+    linkage.is_static_pie = section.info.flags_1 & dynamic::DF_1_PIE != 0 && linkage.interpreter.is_none();
     for entry in &section.dyns {
         let text = || {
             section

@@ -56,11 +56,12 @@ impl Survey {
 impl Placed {
     /// An entry that is yet to be checked against the disk.
     pub(super) fn expected(path: &[u8], item: &Item) -> Placed {
-        let (kind, content) = match item {
-            Item::Folder => (Kind::Folder, None),
-            Item::Link(target) => (Kind::Link, Some(Digest::of(target))),
-            Item::File(file) => (if file.executable { Kind::Executable } else { Kind::File }, Some(file.digest)),
+        let content = match item {
+            Item::Folder => None,
+            Item::Link(target) => Some(Digest::of(target)),
+            Item::File(file) => Some(file.digest),
         };
+        let kind = Kind::of(item);
         Placed { path: path.into(), kind, content, relocated: None, stamp: Stamp::default(), trusted: false }
     }
 
@@ -142,15 +143,11 @@ impl Mirror {
                 Vec::new(),
             );
         }
-        let names = std::fs::read_dir(path)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.file_name())
-            .filter(|name| name != "__pycache__");
+        let names = std::fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.file_name());
         let strangers: Vec<Bytes> = names
             .map(|name| Bytes::join(&placed.path, name.as_encoded_bytes()))
-            .filter(|path| self.position(path).is_none())
+            // Python leaves these wherever a person runs it.
+            .filter(|path| self.position(path).is_none() && !path.as_path().iter().any(|name| name == "__pycache__"))
             .collect();
         (Found::Intact, Some((stat.stamp, strangers.is_empty() && stat.stamp.is_settled(now))), strangers)
     }

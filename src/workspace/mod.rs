@@ -18,6 +18,7 @@ mod ledger;
 mod mirror;
 mod relocate;
 mod results;
+mod scrub;
 mod stamp;
 mod sync;
 mod trash;
@@ -26,7 +27,8 @@ mod work;
 pub use capture::{Captured, HoldsSecret, Inspect};
 pub use inputs::Scan;
 pub use ledger::Ledger;
-pub use results::{Condition, Layout};
+pub use results::{Condition, Filling, Layout};
+pub use scrub::scrub;
 pub use stamp::{Kind, Stamp, Stat};
 pub use work::{Scratch, SourceCopy, WorkFolder};
 
@@ -142,6 +144,12 @@ impl Workspace {
     /// Whether it may be written to.
     pub fn is_claimed(&self) -> bool {
         self.lock.is_some()
+    }
+
+    /// Whether `out/` is still the folder that was claimed. `git clean` can remove it under a build.
+    pub fn is_still_held(&self) -> bool {
+        let held = self.lock.as_ref().and_then(|lock| Stat::of_open(lock).ok());
+        held.zip(Stat::of(&self.own("lock")).ok()).is_some_and(|(held, now)| held.stamp.is_same_file(&now.stamp))
     }
 
     pub fn cache(&self) -> &Path {

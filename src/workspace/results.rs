@@ -8,7 +8,7 @@ use super::mirror::{Found, Mirror, Placed, Survey};
 use super::sync::{Purpose, make_folder};
 use super::{Captured, Inspect, Kind, Stamp, Stat, Workspace};
 use crate::disk;
-use crate::model::{Bytes, Digest, Item, Tree};
+use crate::model::{Digest, Item, Tree};
 use crate::store::Store;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -28,7 +28,25 @@ pub enum Condition {
     Different,
 }
 
-/// What in a result matters to the environment and the work folders of its dependants.
+/// A result's folder while a run fills it.
+pub struct Filling {
+    handle: fs_err::File,
+    started: i64,
+}
+
+impl Filling {
+    pub fn path(&self) -> &std::path::Path {
+        self.handle.path()
+    }
+
+    /// Whether what is at the path now is another folder, or nothing.
+    pub fn was_removed(&self) -> bool {
+        let both = Stat::of_open(self.handle.file()).and_then(|then| Ok((then, Stat::of(self.path())?)));
+        !both.is_ok_and(|(then, now)| then.stamp.is_same_file(&now.stamp))
+    }
+}
+
+/// What in a result matters to the environment of its dependants.
 #[derive(Default)]
 pub struct Layout {
     pub has_folders: bool,
@@ -37,8 +55,18 @@ pub struct Layout {
     pub pkg_config: Vec<String>,
     /// Its files in `lib/` and `lib64/` that a linker can take.
     pub libraries: Vec<String>,
-    /// Each link, and the digest of its target.
-    pub links: Vec<(Bytes, Digest)>,
+    /// Its shared libraries in those folders and in multiarch ones, under each of their names.
+    pub shared_libraries: Vec<String>,
+}
+
+impl Layout {
+    /// `path` is one in a result.
+    pub fn is_shared_library(path: &str) -> bool {
+        let (folder, name) = path.rsplit_once('/').unwrap_or_default();
+        let is_multiarch =
+            folder.strip_prefix("lib/").is_some_and(|rest| rest.contains("-linux-") && !rest.contains('/'));
+        (matches!(folder, "lib" | "lib64") || is_multiarch) && (name.ends_with(".so") || name.contains(".so."))
+    }
 }
 
 impl Workspace {
@@ -83,10 +111,8 @@ impl Workspace {
         let has = |name: &[u8]| mirror.position(name).is_some();
         let mut layout = Layout { has_bin: has(b"bin"), has_include: has(b"include"), ..Layout::default() };
         for placed in mirror.entries.iter().skip(1) {
-            if placed.kind == Kind::Link {
-                layout.links.push((placed.path.clone(), placed.content.unwrap_or_default()));
-            }
             let Ok(path) = str::from_utf8(&placed.path) else { continue };
+            layout.shared_libraries.extend(Layout::is_shared_library(path).then(|| path.to_owned()));
             layout.has_folders |= placed.kind == Kind::Folder;
             match path.split_once('/') {
                 Some(("lib" | "lib64" | "share", rest))
@@ -126,7 +152,7 @@ impl Workspace {
             true => mirror.survey(&folder, self),
             false => Survey { found: vec![Found::Missing; mirror.entries.len()], ..Survey::default() },
         };
-        self.rescue(node, &folder, &mirror, &survey, Purpose::Result)?;
+        self.rescue(node, &folder, &mirror, &survey, &survey.strangers)?;
         self.journal.put(node, &Holding::Unfinished)?;
         Ok((mirror, survey))
     }
@@ -153,8 +179,8 @@ impl Workspace {
         self.finish(node, &Mirror { tree: digest, project: self.project.to_string(), entries: vec![placed] })
     }
 
-    /// Leaves `out/NAME` empty. Returns the time to hand to [`Workspace::capture`].
-    pub fn begin(&self, node: &str) -> Result<i64> {
+    /// Leaves `out/NAME` empty.
+    pub fn begin(&self, node: &str) -> Result<Filling> {
         let folder = self.result_folder(node);
         let (old, survey) = self.open_for_writing(node, &Tree::default())?;
         // Removing a folder is slow, so a small flat one is emptied instead.
@@ -164,11 +190,12 @@ impl Workspace {
             self.trash.take(&folder)?;
             make_folder(&folder)?;
         }
-        Ok(Stamp::now())
+        Ok(Filling { handle: fs_err::File::open(&folder)?, started: Stamp::now() })
     }
 
     /// Stores what is in `out/NAME` and marks it finished.
-    pub fn capture(&self, node: &str, started: i64, store: &Store, inspect: Inspect) -> Result<Captured> {
+    pub fn capture(&self, node: &str, filling: &Filling, store: &Store, inspect: Inspect) -> Result<Captured> {
+        let started = filling.started;
         let before = self.mirrors.get(node).unwrap_or_default();
         let similar = (before.entries.len() > 8).then(|| store.tree(before.tree).ok()).flatten();
         let writer = store.writer(similar.as_ref())?;

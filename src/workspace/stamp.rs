@@ -1,5 +1,6 @@
 //! What `stat` says of a file: enough to know, without reading it, that it has not changed.
 
+use crate::model::Item;
 use rustix::fd::AsFd;
 use rustix::fs::{AtFlags, CWD, FileType};
 use serde::{Deserialize, Serialize};
@@ -41,6 +42,20 @@ impl Stamp {
         crate::linux::file_clock()
     }
 
+    /// When anything about the file last changed.
+    pub fn changed(&self) -> i64 {
+        self.changed
+    }
+
+    pub fn is_same_file(&self, other: &Stamp) -> bool {
+        self.inode == other.inode
+    }
+
+    /// As far as a build tool can tell. A rename or another link to the file makes no difference.
+    pub fn has_content_of(&self, other: &Stamp) -> bool {
+        (self.size, self.modified, self.inode) == (other.size, other.modified, other.inode)
+    }
+
     /// Whether a write after `now` must give another stamp. One in the same tick of the clock might not.
     pub fn is_settled(&self, now: i64) -> bool {
         let keeps_whole_seconds = self.changed % SECOND == 0;
@@ -49,6 +64,15 @@ impl Stamp {
 }
 
 impl Kind {
+    pub fn of(item: &Item) -> Kind {
+        match item {
+            Item::Folder => Kind::Folder,
+            Item::Link(_) => Kind::Link,
+            Item::File(file) if file.executable => Kind::Executable,
+            Item::File(_) => Kind::File,
+        }
+    }
+
     pub fn is_file(self) -> bool {
         matches!(self, Kind::File | Kind::Executable)
     }

@@ -29,14 +29,14 @@ struct Task<'a> {
 }
 
 impl Workspace {
-    /// Moves edited files, and in a result strangers too, to `rescued/`, and says so.
+    /// Moves edited files, and the `added` ones, to `rescued/`, and says so.
     pub(super) fn rescue(
         &self,
         node: &str,
         folder: &Path,
         mirror: &Mirror,
         survey: &Survey,
-        purpose: Purpose,
+        added: &[Bytes],
     ) -> Result<()> {
         let edited = mirror
             .entries
@@ -44,7 +44,7 @@ impl Workspace {
             .zip(&survey.found)
             .filter(|(_, found)| **found == Found::Edited)
             .map(|(placed, _)| &placed.path);
-        let paths: Vec<&Bytes> = edited.chain(survey.strangers.iter().filter(|_| purpose == Purpose::Result)).collect();
+        let paths: Vec<&Bytes> = edited.chain(added).collect();
         let Some(first) = paths.first() else { return Ok(()) };
         let time = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string().replace(':', "");
         let names = (1..).map(|count| {

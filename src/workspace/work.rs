@@ -3,7 +3,7 @@
 //! A node's folder is always `work/NAME`, so paths in it are the same in every configuration; the previous
 //! configuration waits in `parked/NAME`. Its bookkeeping is in `.kiln/` inside it, and moves with it.
 
-use super::mirror::{Found, Mirror, Placed};
+use super::mirror::{Found, Mirror, Placed, Survey};
 use super::sync::{Purpose, make_folder};
 use super::{Stat, Workspace};
 use crate::disk;
@@ -179,8 +179,27 @@ impl WorkFolder<'_> {
 
     fn rescue_edits(&self) -> Result<()> {
         let Some(mut mirror) = self.read::<Mirror>(SOURCE) else { return Ok(()) };
-        let survey = mirror.survey(&self.source_path(), self.workspace);
-        self.workspace.rescue(self.node, &self.source_path(), &mirror, &survey, Purpose::CleanSource)
+        self.rescue(&mut mirror).map(drop)
+    }
+
+    /// Rescues what a person has changed or added in the source copy, and returns how the copy is then.
+    fn rescue(&self, mirror: &mut Mirror) -> Result<Survey> {
+        let path = self.source_path();
+        let mut survey = mirror.survey(&path, self.workspace);
+        // The book is written as a run ends, so whatever is newer is not the run's.
+        let ended = Stat::of(&self.path.join(BOOKS).join(SOURCE)).map_or(i64::MAX, |book| book.stamp.changed());
+        let walks = survey
+            .strangers
+            .iter()
+            .flat_map(|stranger| walkdir::WalkDir::new(stranger.under(&path)).follow_root_links(false));
+        let is_new = |entry: &walkdir::DirEntry| {
+            !entry.file_type().is_dir() && Stat::of(entry.path()).is_ok_and(|stat| stat.stamp.changed() > ended)
+        };
+        let within = |entry: walkdir::DirEntry| Some(Bytes::from(entry.path().strip_prefix(&path).ok()?));
+        let added: Vec<Bytes> = walks.flatten().filter(is_new).filter_map(within).collect();
+        self.workspace.rescue(self.node, &path, mirror, &survey, &added)?;
+        survey.strangers.retain(|stranger| stranger.under(&path).symlink_metadata().is_ok());
+        Ok(survey)
     }
 
     /// Brings the source copy to `tree`. Files that a build generated in it stay only with `keep_generated`.
@@ -193,9 +212,8 @@ impl WorkFolder<'_> {
                 Mirror { entries: vec![Placed::expected(b"", &Item::Folder)], ..Mirror::default() }
             }
         };
-        let survey = old.survey(&path, self.workspace);
+        let survey = self.rescue(&mut old)?;
         let purpose = if keep_generated { Purpose::KeptSource } else { Purpose::CleanSource };
-        self.workspace.rescue(self.node, &path, &old, &survey, purpose)?;
         // Until the run ends, changes to the copy are the build's and not a person's.
         self.forget(SOURCE)?;
         let mirror = self.workspace.sync(&path, (&old, &survey), (digest, tree), purpose, &store.reader())?;

@@ -1,15 +1,24 @@
-//! From what a command asks of the kernel to the facts in its record, and to what it may not do.
+//! From what a command asks of the kernel to the facts in its record, to what it may not do, and to which of its
+//! processes made which file from which.
 
+mod activity;
+mod commands;
 mod conclude;
+mod effects;
 mod interpreter;
 mod left_out;
+mod listings;
+mod loader;
 mod observer;
+mod program;
 mod resolve;
+mod searches;
 mod zones;
 
-pub use conclude::{Trace, Use};
+pub use commands::{Command, Commands, Handling, Origin, Part, PathId, Query, Use};
+pub use conclude::Trace;
 pub use observer::Observer;
-pub use zones::Bounds;
+pub use zones::{Bounds, Detail};
 
 /// A `PATH` entry, under `out/.kiln/`, between the dependencies' and the caller's. It never exists. A program that
 /// looks for a name there is searching, which tells that apart from opening `/usr/bin/NAME` outright.

@@ -1,56 +1,64 @@
 //! Judges each access as it happens: notes what the key does not cover, and refuses what a node may not do.
 
+use super::activity::{Activity, Place};
+use super::conclude::{Sight, Trace, Witnessed};
+use super::listings::Listings;
+use super::program::Program;
 use super::resolve::{Resolved, Resolver};
 use super::zones::{Bounds, Zone};
-use super::{SEARCH_MARKER, interpreter, left_out};
+use super::{SEARCH_MARKER, interpreter, left_out, loader};
 use crate::exec::Host;
-use crate::linux::{Intent, Refusal, Watcher};
-use crate::model::{Bytes, Item, Map, Probe, Seen, Set};
-use crate::workspace::{Kind, Stamp};
+use crate::linux::{Intent, Intervention, Pid, Verdict, Watcher};
+use crate::model::{Bytes, Item, Map, Probe, Set};
+use crate::workspace::Kind;
 use std::net::SocketAddr;
 
 /// The kernel follows no longer chain of interpreters.
 const MOST_INTERPRETERS: usize = 5;
 
+const LIBRARY_CACHE: &[u8] = b"/etc/ld.so.cache";
+
 pub struct Observer<'a> {
-    pub(super) bounds: &'a Bounds<'a>,
-    pub(super) host: &'a Host<'a>,
+    bounds: &'a Bounds<'a>,
+    host: &'a Host<'a>,
     resolver: Resolver,
     marker: Bytes,
-    /// What it saw outside its key.
-    pub(super) sights: Map<Probe, Sight>,
-    /// What it saw of its source, inputs and dependencies, if its work folder is kept.
-    pub(super) covered: Map<Probe, Sight>,
-    pub(super) searched: Set<Bytes>,
-    /// Real paths whose content is the node's own doing.
-    pub(super) created: Set<Vec<u8>>,
+    /// The real paths of the folders on `PATH`, once a listing needs them.
+    path_folders: Option<Vec<Bytes>>,
     /// Real paths of files and folders. Programs ask about the same ones again and again.
     judged: Map<Vec<u8>, Judged>,
     /// Where the node has put something that may be a link. These are judged anew each time.
     fickle: Set<Vec<u8>>,
-    pub(super) uses_cpu: bool,
-    pub(super) uncacheable: Option<String>,
-    pub(super) missing_edge: Option<(String, Bytes)>,
-    pub(super) refusals: Vec<String>,
+    activity: Activity,
+    listings: Listings,
+    witnessed: Witnessed,
+    /// What is known of the outcome so far.
+    trace: Trace,
 }
 
 /// For which accesses a path needs no further look. A change from outside shows in its stamp when the command has ended.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Judged {
-    Looking,
+    Testing,
+    /// It is known to be no link, too.
+    Examining,
     Reading,
     /// It is the node's own, and neither a link nor a folder. It holds for as long as the folder above it does.
     Changing,
 }
 
-/// How something was when the command first met it.
-pub(super) struct Sight {
-    pub real: Vec<u8>,
-    pub kind: Option<Kind>,
-    pub stamp: Option<Stamp>,
-    /// A folder's names or a link's target.
-    pub text: Option<Seen>,
-    pub is_opened: bool,
+/// One call's access to one path.
+#[derive(Clone, Copy)]
+struct Access {
+    pid: Pid,
+    intent: Intent,
+    follow: bool,
+}
+
+impl Access {
+    fn as_to(self, intent: Intent) -> Access {
+        Access { intent, ..self }
+    }
 }
 
 impl<'a> Observer<'a> {
@@ -60,58 +68,103 @@ impl<'a> Observer<'a> {
             host,
             resolver: Resolver::default(),
             marker: host.workspace().own(SEARCH_MARKER).as_path().into(),
-            sights: Map::default(),
-            covered: Map::default(),
-            searched: Set::default(),
-            created: Set::default(),
+            path_folders: None,
             judged: Map::default(),
             fickle: Set::default(),
-            uses_cpu: false,
-            uncacheable: None,
-            missing_edge: None,
-            refusals: Vec::new(),
+            activity: Activity::new(bounds.detail),
+            listings: Listings::default(),
+            witnessed: Witnessed::default(),
+            trace: Trace::default(),
         }
     }
 
     /// Notes that kiln itself found `program` by a search for `name`.
     pub fn found_on_path(&mut self, name: &str, program: &std::path::Path) {
         if self.host.search_path().iter().any(|folder| folder.join(name) == program) {
-            self.searched.insert(name.into());
+            self.witnessed.searched.insert(name.into());
         }
     }
 
-    pub(super) fn spoil(&mut self, why: impl FnOnce() -> String) {
-        self.uncacheable.get_or_insert_with(why);
+    /// Call it once the command has ended.
+    pub fn conclude(self) -> Trace {
+        let Observer { bounds, host, activity, listings, mut witnessed, mut trace, .. } = self;
+        witnessed.probes.extend(listings.conclude());
+        witnessed.conclude(bounds, host, &mut trace);
+        trace.vanished = activity.vanished().map(|path| bounds.recorded(path, false));
+        trace.replaced_result =
+            activity.has_written(&Bytes::from(host.workspace().result_folder(bounds.node).as_path()));
+        Trace { commands: activity.commands(bounds), ..trace }
     }
 
-    fn refuse(&mut self, errno: i32, what: String) -> Refusal {
-        if self.refusals.len() < 3 && !self.refusals.contains(&what) {
-            self.refusals.push(what);
+    fn refuse(&mut self, errno: i32, what: String) -> Verdict {
+        if self.trace.refusals.len() < 3 && !self.trace.refusals.contains(&what) {
+            self.trace.refusals.push(what);
         }
-        Some(errno)
-    }
-
-    pub(super) fn is_created(&self, real: &[u8]) -> bool {
-        !self.created.is_empty() && Bytes::folders_above(real).chain([real]).any(|path| self.created.contains(path))
+        Some(Intervention::Refuse(errno))
     }
 
     /// For all that touches one path, and cannot make it a link.
-    fn judge_once(&mut self, path: &[u8], intent: Intent, follow: bool, needed: Judged) -> Refusal {
+    fn judge_once(&mut self, path: &[u8], access: Access, needed: Judged) -> Verdict {
         let judged = self.judged.get(path).copied();
         let is_in_folder = |resolver: &Resolver| resolver.is_folder(Bytes::split(path).0);
-        if judged >= Some(needed) && (judged != Some(Judged::Changing) || is_in_folder(&self.resolver)) {
+        let is_known = match judged {
+            Some(Judged::Changing) => is_in_folder(&self.resolver),
+            // A file that was read may still have to be told from a link.
+            Some(Judged::Reading) => needed <= Judged::Reading && (access.follow || !self.is_recorded(path)),
+            judged => judged >= Some(needed),
+        };
+        if is_known && needed == Judged::Changing {
+            self.activity.write(access.pid, path, access.intent);
+            return None;
+        } else if is_known {
+            self.activity.read(access.pid, path, access.intent);
             return None;
         }
-        let found = self.resolver.resolve(path, follow, self.bounds);
-        let refusal = if needed == Judged::Changing { self.write(&found, intent) } else { self.read(&found, intent) };
-        if refusal.is_none() && found.real == path && found.kind != Some(Kind::Link) && !self.fickle.contains(path) {
+        let found = self.resolver.resolve(access.pid, path, access.follow, self.bounds);
+        let is_met = self.meet(&found, access.pid, needed == Judged::Changing);
+        let verdict = if needed == Judged::Changing { self.write(&found, access) } else { self.read(&found, access) };
+        let is_plain = found.real == path && found.kind != Some(Kind::Link) && !self.fickle.contains(path);
+        if verdict.is_none() && is_plain && is_met {
             if found.kind != Some(Kind::Folder) && self.bounds.zone(path) == Zone::Own && is_in_folder(&self.resolver) {
                 self.judged.insert(found.real, Judged::Changing);
             } else if found.kind.is_some() && needed != Judged::Changing {
-                self.judged.insert(found.real, needed);
+                self.judged.insert(found.real, if judged > Some(needed) { Judged::Reading } else { needed });
             }
         }
-        refusal
+        verdict
+    }
+
+    /// Whether a look at a real path that does not follow links would add to the record.
+    fn is_recorded(&self, path: &[u8]) -> bool {
+        matches!(self.bounds.zone(path), Zone::Project | Zone::Host)
+            && self
+                .witnessed
+                .sights
+                .get(&Probe::Path(self.bounds.recorded(path, false)))
+                .is_some_and(|sight| !sight.is_no_link)
+    }
+
+    /// Makes a path and the links to it known to the activity. Returns what [`Activity::meet`] does.
+    fn meet(&mut self, found: &Resolved, pid: Pid, is_write: bool) -> bool {
+        // What lies outside is still the project's, if that is where the way to it starts.
+        let is_named_from_project =
+            found.is_from_project || found.links.iter().any(|link| self.bounds.zone(link) == Zone::Project);
+        let bounds = self.bounds;
+        let place = |path: &[u8]| match bounds.zone(path) {
+            Zone::Own if let Some(within) = Bytes::inside(&bounds.work, path) => {
+                Some(if Bytes::inside(b"tmp", within).is_some() { Place::Temporary } else { Place::Work })
+            }
+            Zone::Own => bounds.kept.iter().all(|kept| Bytes::inside(kept, path).is_none()).then_some(Place::Result),
+            Zone::SourceCopy => Some(Place::SourceCopy),
+            Zone::Dependency | Zone::Project => Some(Place::Outside),
+            Zone::Host if is_named_from_project => Some(Place::Outside),
+            _ => None,
+        };
+        for (link, place) in found.links.iter().filter_map(|link| Some((link, place(link)?))) {
+            self.activity.meet(pid, link, place, Some(Kind::Link), false);
+            self.activity.read(pid, link, Intent::Read);
+        }
+        place(&found.real).is_none_or(|place| self.activity.meet(pid, &found.real, place, found.kind, is_write))
     }
 
     /// Forgets what may not hold once a name is made, moved or removed.
@@ -128,26 +181,36 @@ impl<'a> Observer<'a> {
         }
     }
 
-    fn read(&mut self, found: &Resolved, intent: Intent) -> Refusal {
-        let shown = || self.bounds.recorded(&found.real, false);
+    fn read(&mut self, found: &Resolved, access: Access) -> Verdict {
+        let (intent, shown) = (access.intent, || self.bounds.recorded(&found.real, false));
         let zone = self.bounds.zone(&found.real);
+        self.activity.read(access.pid, &found.real, intent);
         match zone {
-            Zone::Own | Zone::Volatile | Zone::Ancestor => {}
-            Zone::SourceCopy | Zone::Dependency if !self.bounds.is_incremental => {}
-            Zone::SourceCopy | Zone::Dependency => self.note(&found.real, found, intent, true),
+            Zone::Host | Zone::Ancestor if intent == Intent::List && self.is_search(&found.real, access.pid) => {}
+            Zone::Ancestor if intent == Intent::List && found.real.is_empty() => self.note(b"/", found, access),
+            Zone::Ancestor if intent == Intent::List => {
+                self.note(&found.real, &Resolved { is_from_project: true, ..found.clone() }, access)
+            }
+            Zone::Own | Zone::SourceCopy | Zone::Dependency | Zone::Volatile | Zone::Ancestor => {}
             Zone::Project | Zone::Host => {
-                self.note(found.asked.as_ref().unwrap_or(&found.real), found, intent, false);
-                return None;
+                self.note(found.asked.as_ref().unwrap_or(&found.real), found, access);
+                // The path as it was asked is followed again at each check. But a program knows where it really
+                // lies, and paths that start at an open folder come without the links that led there.
+                let is_entered = found.kind == Some(Kind::Folder) && !matches!(intent, Intent::Test | Intent::Look);
+                let name = Bytes::split(found.asked.as_ref().unwrap_or(&found.real)).1;
+                if !is_entered && (intent != Intent::Run || self.witnessed.searched.contains(name)) {
+                    return None;
+                }
             }
             Zone::Kiln => {
                 let (folder, name) = Bytes::split(&found.real);
                 if folder == &self.marker[..] {
-                    self.searched.insert(name.into());
+                    self.witnessed.searched.insert(name.into());
                 } else if intent == Intent::List
-                    || (intent != Intent::Look && found.stat.is_some() && name != b".gitignore")
+                    || (!intent.only_looks() && found.stat.is_some() && name != b".gitignore")
                 {
                     let path = shown();
-                    self.spoil(|| format!("it read {path}, which is kiln's own"));
+                    self.trace.spoil(|| format!("it read {path}, which is kiln's own"));
                 }
             }
             Zone::Stranger(name) => {
@@ -156,71 +219,75 @@ impl<'a> Observer<'a> {
                 if found.kind.is_none() && !(self.bounds.is_node)(&name) {
                     return None;
                 }
-                if matches!(intent, Intent::Look | Intent::List) || found.kind == Some(Kind::Folder) {
-                    self.spoil(|| format!("it looked at {path} without depending on `{name}`"));
+                if intent.only_looks() || intent == Intent::List || found.kind == Some(Kind::Folder) {
+                    self.trace.spoil(|| format!("it looked at {path} without depending on `{name}`"));
                 } else {
-                    self.missing_edge.get_or_insert((name, path));
-                    return Some(libc::EACCES);
+                    self.trace.missing_edge.get_or_insert((name, path));
+                    return Some(Intervention::Refuse(libc::EACCES));
                 }
             }
         }
-        // The key covers where it ended up, but not the links that led there.
-        for link in &found.project_links {
-            self.note(
-                link,
-                &Resolved { real: link.clone(), kind: Some(Kind::Link), ..Resolved::default() },
-                Intent::Look,
-                false,
-            );
+        for link in found.links.iter().filter(|link| matches!(self.bounds.zone(link), Zone::Project | Zone::Host)) {
+            let (real, is_from_project) = (link.clone(), found.is_from_project);
+            let link_itself = Resolved { real, kind: Some(Kind::Link), is_from_project, ..Resolved::default() };
+            self.note(link, &link_itself, access.as_to(Intent::Test));
         }
         None
     }
 
-    fn note(&mut self, asked: &[u8], found: &Resolved, intent: Intent, is_covered: bool) {
-        let is_left_out = left_out::is_left_out(asked) || (asked != found.real && left_out::is_left_out(&found.real));
-        if is_left_out || self.is_created(&found.real) {
-            return;
-        }
+    /// Whether a listing is left out, or is recorded by what it was made to find.
+    fn is_search(&mut self, folder: &[u8], pid: Pid) -> bool {
+        let real = |folder: &std::path::PathBuf| Some(Bytes::from(folder.canonicalize().ok()?.as_path()));
+        let path_folders =
+            self.path_folders.get_or_insert_with(|| self.host.search_path().iter().filter_map(real).collect());
+        left_out::in_temporary(folder) == Some(b"")
+            || self.listings.is_search(self.activity.process(pid).program, folder, path_folders)
+    }
+
+    fn note(&mut self, asked: &[u8], found: &Resolved, access: Access) {
         let path = self.bounds.recorded(asked, found.is_from_project);
-        let probe = match (intent, found.kind) {
-            (Intent::List, _) => Probe::Listing(path),
+        let is_left_out = |path| left_out::is_left_out(path, self.bounds.network);
+        if self.witnessed.effects.is_own(&found.real) {
+            return;
+        } else if is_left_out(asked) || (asked != found.real && is_left_out(&found.real)) {
+            let is_bytecode = access.intent == Intent::Read && left_out::is_bytecode(asked) && asked.ends_with(b".pyc");
+            return self.witnessed.probes.extend(is_bytecode.then_some(Probe::Bytecode(path)));
+        }
+        let probe = match (access.intent, found.kind) {
+            (Intent::List, _) => Probe::Names(path),
             (_, Some(Kind::Link)) => Probe::Link(path),
+            _ if matches!(self.bounds.inputs.get(&path), Some(Item::File(_))) => return,
             _ => Probe::Path(path),
         };
-        let is_declared =
-            matches!(&probe, Probe::Path(path) if matches!(self.bounds.inputs.get(path), Some(Item::File(_))));
-        let is_covered = is_covered || is_declared;
-        if is_covered && !self.bounds.is_incremental {
-            return;
-        }
         let stamp = found.stat.filter(|stat| stat.kind.is_file()).map(|stat| stat.stamp);
-        let is_opened = intent != Intent::Look;
-        let sights = if is_covered { &mut self.covered } else { &mut self.sights };
-        match sights.get_mut(&probe) {
+        let (is_opened, is_no_link) = (!access.intent.only_looks(), !access.follow);
+        match self.witnessed.sights.get_mut(&probe) {
             Some(first) => {
                 first.is_opened |= is_opened;
-                if (first.kind, first.stamp) != (found.kind, stamp) && !is_covered && !self.host.ignores(&probe) {
-                    self.spoil(|| format!("{probe} changed while it ran"));
+                first.is_no_link |= is_no_link;
+                if (first.kind, first.stamp) != (found.kind, stamp) && !self.host.ignores(&probe) {
+                    self.trace.spoil(|| format!("{probe} changed while it ran"));
                 }
             }
             None => {
                 let text = (!matches!(probe, Probe::Path(_))).then(|| self.host.observe(&probe));
-                sights.insert(probe, Sight { real: found.real.clone(), kind: found.kind, stamp, text, is_opened });
+                let sight = Sight { real: found.real.clone(), kind: found.kind, stamp, text, is_opened, is_no_link };
+                self.witnessed.sights.insert(probe, sight);
             }
         }
     }
 
-    fn write(&mut self, found: &Resolved, intent: Intent) -> Refusal {
-        let exists = found.kind.is_some();
+    fn write(&mut self, found: &Resolved, access: Access) -> Verdict {
+        let (intent, exists) = (access.intent, found.kind.is_some());
         // These fail or do nothing of their own accord, and tell the program only whether the path is there.
         let is_idle = match intent {
             Intent::Create => exists,
             Intent::Remove | Intent::Move | Intent::Share | Intent::Alter => !exists,
-            Intent::Write { .. } => found.kind == Some(Kind::Special),
+            Intent::Overwrite | Intent::Append | Intent::Update => found.kind == Some(Kind::Special),
             _ => false,
         };
         if is_idle {
-            return None;
+            return self.read(found, access.as_to(Intent::Test));
         }
         let zone = self.bounds.zone(&found.real);
         let is_users = |path: &[u8]| self.bounds.sources.iter().any(|source| Bytes::inside(source, path).is_some());
@@ -235,7 +302,7 @@ impl<'a> Observer<'a> {
             return match intent {
                 // Programs take this for another file system, and copy instead.
                 Intent::Share => self.refuse(libc::EXDEV, format!("a hard link to {path}; copy it instead")),
-                _ if left_out::is_left_out(&found.real) => Some(libc::EROFS),
+                _ if left_out::is_bytecode(&found.real) => Some(Intervention::Refuse(libc::EROFS)),
                 _ => self.refuse(
                     libc::EROFS,
                     format!(
@@ -244,28 +311,32 @@ impl<'a> Observer<'a> {
                 ),
             };
         }
+        if exists && matches!(intent, Intent::Update | Intent::Share) || (zone == Zone::Host && intent == Intent::Move)
+        {
+            self.read(found, access.as_to(Intent::Read));
+        }
+        // Without a folder to make it in, the call fails.
+        if intent != Intent::Share && (exists || self.resolver.is_folder(Bytes::split(&found.real).0)) {
+            self.activity.write(access.pid, &found.real, intent);
+        }
+        if zone == Zone::Host && intent != Intent::Share {
+            self.witnessed
+                .effects
+                .attempt(&found.real, !matches!(intent, Intent::Append | Intent::Update | Intent::Alter));
+        }
         if matches!(intent, Intent::Create | Intent::Remove | Intent::Move | Intent::Replace) {
             self.forget(found, intent);
-        }
-        if zone == Zone::Host || (zone == Zone::SourceCopy && self.bounds.is_incremental) {
-            match intent {
-                Intent::Alter => {}
-                Intent::Write { replaces: false, reads: false } if exists => {}
-                Intent::Write { replaces: false, .. } | Intent::Move | Intent::Share if exists => {
-                    return self.read(found, Intent::Read);
-                }
-                _ => _ = self.created.insert(found.real.clone()),
-            }
         }
         None
     }
 
     /// Reads a program, and each interpreter after it.
-    fn run(&mut self, path: &[u8], follow: bool) -> Refusal {
-        let mut found = self.resolver.resolve(path, follow, self.bounds);
+    fn run(&mut self, path: &[u8], access: Access) -> Verdict {
+        let mut found = self.resolver.resolve(access.pid, path, access.follow, self.bounds);
         for _ in 0..MOST_INTERPRETERS {
-            if let refusal @ Some(_) = self.read(&found, Intent::Run) {
-                return refusal;
+            self.meet(&found, access.pid, false);
+            if let verdict @ Some(_) = self.read(&found, access) {
+                return verdict;
             }
             let stamp = found.stat.filter(|stat| stat.kind == Kind::Executable)?.stamp;
             let interpreter = interpreter::of(&found.real, stamp)?;
@@ -273,29 +344,67 @@ impl<'a> Observer<'a> {
                 self.blinded("a script whose #! line is a relative path");
                 break;
             }
-            found = self.resolver.resolve(&interpreter, true, self.bounds);
+            found = self.resolver.resolve(access.pid, &interpreter, true, self.bounds);
         }
         None
     }
+
+    /// Notes what an open means beyond the file's content. Returns a library to hand over in its place.
+    fn opened(&mut self, pid: Pid, path: &[u8], program: Program) -> Option<std::path::PathBuf> {
+        match path {
+            // It prints the whole table.
+            LIBRARY_CACHE if program == Program::Ldconfig => _ = self.witnessed.probes.insert(Probe::Path(path.into())),
+            // A JVM asks only for its own sake.
+            b"/proc/cpuinfo" if !matches!(program, Program::Java | Program::Bazel) => {
+                _ = self.witnessed.probes.insert(Probe::Cpu)
+            }
+            _ if program == Program::Bazel && is_disk_cache_entry(path) => self
+                .trace
+                .spoil(|| "Bazel took results from its disk cache, which hides what they were made from".to_owned()),
+            _ => {}
+        }
+        loader::replacement(pid, path, self.bounds, self.host)
+    }
+}
+
+/// Whether `path` is `…/ac/XX/HASH`, and is there.
+fn is_disk_cache_entry(path: &[u8]) -> bool {
+    let (folder, name) = Bytes::split(path);
+    name.len() == 64 && Bytes::split(folder).0.ends_with(b"/ac") && super::resolve::as_path(path).exists()
 }
 
 impl Watcher for Observer<'_> {
-    fn access(&mut self, path: &[u8], intent: Intent, follow: bool) -> Refusal {
+    fn access(&mut self, pid: Pid, path: &[u8], intent: Intent, follow: bool) -> Verdict {
+        let (access, program) = (Access { pid, intent, follow }, self.activity.process(pid).program);
+        self.listings.accessed(program, path, intent == Intent::Read);
         match intent {
-            Intent::Look => self.judge_once(path, intent, follow, Judged::Looking),
-            Intent::Read => self.judge_once(path, intent, follow, Judged::Reading),
-            Intent::Write { .. } | Intent::Alter | Intent::Remove => {
-                self.judge_once(path, intent, follow, Judged::Changing)
+            Intent::Test | Intent::Look | Intent::Enter => {
+                self.judge_once(path, access, if follow { Judged::Testing } else { Judged::Examining })
             }
-            Intent::Run => self.run(path, follow),
+            Intent::Read => match self.opened(pid, path, program) {
+                Some(library) => {
+                    self.judge_once(library.as_os_str().as_encoded_bytes(), access, Judged::Reading);
+                    Some(Intervention::OpenInstead(library))
+                }
+                None => self.judge_once(path, access, Judged::Reading),
+            },
+            Intent::Update => {
+                self.activity.read(pid, path, Intent::Read);
+                self.judge_once(path, access, Judged::Changing)
+            }
+            Intent::Overwrite | Intent::Append | Intent::Alter | Intent::Remove => {
+                self.judge_once(path, access, Judged::Changing)
+            }
+            Intent::Run => self.run(path, access),
             Intent::List | Intent::Create | Intent::Replace | Intent::Move | Intent::Share => {
-                let found = self.resolver.resolve(path, follow, self.bounds);
-                if intent == Intent::List { self.read(&found, intent) } else { self.write(&found, intent) }
+                let found = self.resolver.resolve(pid, path, follow, self.bounds);
+                self.meet(&found, pid, intent != Intent::List);
+                if intent == Intent::List { self.read(&found, access) } else { self.write(&found, access) }
             }
         }
     }
 
-    fn connect(&mut self, address: SocketAddr) -> Refusal {
+    fn connect(&mut self, address: SocketAddr) -> Verdict {
         let ip = address.ip().to_canonical();
         if self.bounds.network || ip.is_loopback() || ip.is_unspecified() {
             return None;
@@ -306,25 +415,41 @@ impl Watcher for Observer<'_> {
         )
     }
 
-    fn started(&mut self, arguments: &[u8]) {
+    fn forked(&mut self, parent: Pid, child: Pid, is_thread: bool) {
+        self.activity.forked(parent, child, is_thread);
+    }
+
+    fn started(&mut self, pid: Pid, arguments: &[u8]) {
+        self.listings.started(self.activity.started(pid, arguments), arguments);
         let follows_flag = |at: usize| {
             ["-march", "-mtune", "-mcpu", "target-cpu"].iter().any(|flag| arguments[..at].ends_with(flag.as_bytes()))
         };
-        self.uses_cpu |= memchr::memmem::find_iter(arguments, "=native").any(follows_flag);
+        if memchr::memmem::find_iter(arguments, "=native").any(follows_flag) {
+            self.witnessed.probes.insert(Probe::Cpu);
+        }
     }
 
-    fn mounted(&mut self, source: &[u8]) {
-        let found = self.resolver.resolve(source, true, self.bounds);
+    fn ended(&mut self, pid: Pid, has_succeeded: bool) {
+        self.activity.ended(pid, has_succeeded);
+    }
+
+    fn mounted(&mut self, pid: Pid, source: &[u8]) {
+        let found = self.resolver.resolve(pid, source, true, self.bounds);
         if !matches!(self.bounds.zone(&found.real), Zone::Own | Zone::SourceCopy | Zone::Volatile)
-            && !self.is_created(&found.real)
+            && !self.witnessed.effects.is_own(&found.real)
         {
             self.blinded("a bind mount");
         }
     }
 
     fn blinded(&mut self, by: &str) {
-        self.spoil(|| {
+        self.trace.spoil(|| {
             format!("its trace is incomplete, because of {by}; `trace: false` caches it on what it declares")
         });
+    }
+
+    fn obstructed(&mut self, pid: Pid, doing: &str) {
+        let name = &self.activity.process(pid).name;
+        self.trace.obstruction.get_or_insert_with(|| format!("`{name}` tried to {doing}"));
     }
 }

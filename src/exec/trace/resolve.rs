@@ -1,6 +1,7 @@
 //! Follows a path as the kernel is about to, so that no link or `..` hides where it leads.
 
 use super::zones::{Bounds, Zone};
+use crate::linux::Pid;
 use crate::model::{Bytes, Map};
 use crate::workspace::{Kind, Stat};
 use std::borrow::Cow;
@@ -17,7 +18,7 @@ pub(super) struct Resolver {
     known: Map<Vec<u8>, Option<Bytes>>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Resolved {
     /// Without links. The root is the empty path.
     pub real: Vec<u8>,
@@ -26,14 +27,14 @@ pub(super) struct Resolved {
     pub stat: Option<Stat>,
     /// The path as it was asked, from the first link that the key does not cover.
     pub asked: Option<Vec<u8>>,
-    /// Links in the project on the way.
-    pub project_links: Vec<Vec<u8>>,
+    /// The links on the way.
+    pub links: Vec<Vec<u8>>,
     /// It left the project by `..`, so it means another file in another checkout.
     pub is_from_project: bool,
 }
 
 impl Resolver {
-    pub(super) fn resolve(&mut self, path: &[u8], follow: bool, bounds: &Bounds) -> Resolved {
+    pub(super) fn resolve(&mut self, pid: Pid, path: &[u8], follow: bool, bounds: &Bounds) -> Resolved {
         let mut found =
             Resolved { real: Vec::with_capacity(path.len()), kind: Some(Kind::Folder), ..Resolved::default() };
         let mut pending = Cow::Borrowed(path);
@@ -63,9 +64,13 @@ impl Resolver {
             let target = match self.known.get(&found.real) {
                 Some(None) => continue,
                 Some(Some(target)) if follow || !rest.is_empty() => target.clone(),
+                _ if bounds.zone(&found.real) == Zone::Volatile => match kernel_view(pid, &found.real) {
+                    View::Folder => continue,
+                    View::Link(target) if follow || !rest.is_empty() => target,
+                    View::Link(_) | View::Other => return Resolved { kind: None, ..found },
+                },
                 _ => {
-                    let is_volatile = bounds.zone(&found.real) == Zone::Volatile;
-                    let stat = (!is_volatile).then(|| Stat::of(as_path(&found.real)).ok()).flatten();
+                    let stat = Stat::of(as_path(&found.real)).ok();
                     match stat.map(|stat| stat.kind) {
                         Some(Kind::Folder) => {
                             self.known.insert(found.real.clone(), None);
@@ -92,11 +97,9 @@ impl Resolver {
             if links > MOST_LINKS {
                 return Resolved { kind: None, ..found };
             }
-            let (in_project, on_host) =
-                (bounds.zone(&found.real) == Zone::Project, bounds.zone(&found.real) == Zone::Host);
-            if in_project {
-                found.project_links.push(found.real.clone());
-            }
+            let zone = bounds.zone(&found.real);
+            let (in_project, on_host) = (zone == Zone::Project, zone == Zone::Host);
+            found.links.extend((zone != Zone::Volatile).then(|| found.real.clone()));
             if (in_project || on_host) && found.asked.is_none() {
                 found.asked = {
                     let names = rest.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."));
@@ -128,6 +131,40 @@ impl Resolver {
         if self.known.remove(path) == Some(None) && may_hold_more {
             self.known.retain(|known, _| Bytes::inside(path, known).is_none());
         }
+    }
+}
+
+/// A name in `/proc`, `/sys` or `/dev`.
+enum View {
+    /// It is on the way to a link that may lead back to ordinary files.
+    Folder,
+    Link(Bytes),
+    Other,
+}
+
+/// What such a name is to the process `pid`. These links differ from one call to the next, so none is remembered.
+fn kernel_view(pid: Pid, path: &[u8]) -> View {
+    let to = |target: String| View::Link(target.as_str().into());
+    let names: Vec<&str> = str::from_utf8(path).unwrap_or_default().split('/').skip(1).collect();
+    match names[..] {
+        ["proc", "self" | "thread-self"] => to(format!("/proc/{pid}")),
+        ["dev", "fd"] => to(format!("/proc/{pid}/fd")),
+        ["dev", name] if let Some(number) = ["stdin", "stdout", "stderr"].iter().position(|other| *other == name) => {
+            to(format!("/proc/{pid}/fd/{number}"))
+        }
+        ["proc" | "dev"] => View::Folder,
+        ["proc", process, ref rest @ ..] if process.parse::<Pid>().is_ok() => {
+            match if let ["task", _, rest @ ..] = rest { rest } else { rest } {
+                [] | ["task" | "fd"] => View::Folder,
+                ["cwd" | "root" | "exe"] | ["fd", _] => {
+                    let target = Bytes::from(as_path(path).read_link().unwrap_or_default().as_path());
+                    let is_file = target.starts_with(b"/") && !target.ends_with(b" (deleted)");
+                    if is_file { View::Link(target) } else { View::Other }
+                }
+                _ => View::Other,
+            }
+        }
+        _ => View::Other,
     }
 }
 

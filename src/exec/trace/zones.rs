@@ -1,7 +1,7 @@
 //! Whose a path is, from the point of view of one node.
 
 use super::left_out;
-use crate::model::{Bytes, Set, Tree};
+use crate::model::{Bytes, Map, Set, Tree};
 
 /// What a node may use. Paths are real and absolute.
 pub struct Bounds<'a> {
@@ -18,8 +18,22 @@ pub struct Bounds<'a> {
     /// Source folders of the user's, which no node may write to.
     pub sources: &'a [Bytes],
     pub network: bool,
-    /// Its work folder is kept, so what it uses of its source and dependencies matters too.
-    pub is_incremental: bool,
+    /// Its dependencies' shared libraries, by the names that the loader is asked for.
+    pub libraries: &'a Map<Bytes, std::path::PathBuf>,
+    pub detail: Detail,
+}
+
+/// How much a trace tells of what each process did in the work folder.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Detail {
+    /// Nothing, since the folder is not kept.
+    Nothing,
+    /// Only the files that the step made.
+    Writes,
+    /// What the step as a whole used and made.
+    Step,
+    /// What each command in the step used and made.
+    Commands,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,16 +80,11 @@ impl Bounds<'_> {
             Zone::Project
         } else if path.is_empty() || Bytes::inside(path, self.project).is_some() {
             Zone::Ancestor
-        } else if left_out::is_volatile(path) && !self.is_near_project(path) {
+        } else if left_out::is_volatile(path) {
             Zone::Volatile
         } else {
             Zone::Host
         }
-    }
-
-    /// A project on `/run/media/DISK` or in `/dev/shm` has ordinary files for neighbours.
-    fn is_near_project(&self, path: &[u8]) -> bool {
-        Bytes::folders_above(self.project).nth(2).is_some_and(|mount| Bytes::inside(mount, path).is_some())
     }
 
     /// The path as a record holds it: relative if it is in the project, or was reached from there.

@@ -1,0 +1,334 @@
+//! Which process did what to the files that a node's key covers, and to its own.
+//!
+//! Each write makes a new *version* of a file, and a read notes the version that it met. `commands` turns this into
+//! the few things that are worth keeping.
+
+use super::commands::Query;
+use super::left_out;
+use super::program::{Program, is_bookkeeping};
+use super::zones::Detail;
+use crate::linux::{self, Intent, Pid};
+use crate::model::{Bytes, Digest, Hasher, Map};
+use crate::workspace::Kind;
+
+pub(super) type ProcessId = usize;
+pub(super) type FileId = u32;
+pub(super) type VersionId = u32;
+
+pub(super) struct Activity {
+    pub(super) detail: Detail,
+    /// Parents come before their children. The first is the step's own.
+    pub(super) processes: Vec<Process>,
+    pub(super) files: Vec<File>,
+    pub(super) versions: Vec<Version>,
+    /// Each running task's process, and whether the task is that process's first.
+    running: Map<Pid, (ProcessId, bool)>,
+    by_path: Map<Vec<u8>, FileId>,
+    /// What has been written in each folder, for when the folder is moved.
+    written_in: Map<Vec<u8>, Vec<FileId>>,
+    /// The source of a rename whose target comes next.
+    moving: Option<FileId>,
+}
+
+#[derive(Default)]
+pub(super) struct Process {
+    pub parent: Option<ProcessId>,
+    pub program: Program,
+    pub name: String,
+    /// Known from its first `exec` on.
+    pub start: Option<Start>,
+    pub has_failed: bool,
+    /// Questions about files that no process had written to yet.
+    pub questions: Vec<Question>,
+    pub versions_met: Vec<(VersionId, Query)>,
+}
+
+pub(super) struct Start {
+    /// Of its arguments and its folder.
+    pub identity: Digest,
+    pub output_pipe: Option<u64>,
+    /// Bazel runs actions in an `execroot`, and anything else to learn something for itself.
+    pub is_in_execroot: bool,
+}
+
+/// A file and a query in four bytes, since a large build asks tens of millions.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Question(u32);
+
+impl Question {
+    pub(super) fn parts(self) -> (FileId, Query) {
+        (self.0 >> 2, Query::ALL[self.0 as usize & 3])
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Place {
+    Result,
+    Work,
+    /// In `TMPDIR`, which no later run sees.
+    Temporary,
+    SourceCopy,
+    /// A dependency's or the user's.
+    Outside,
+}
+
+pub(super) struct File {
+    pub path: Vec<u8>,
+    pub place: Place,
+    /// It was there when it was first met.
+    pub existed: bool,
+    pub current: Option<VersionId>,
+    is_bookkeeping: bool,
+}
+
+pub(super) struct Version {
+    pub file: FileId,
+    pub writer: ProcessId,
+    pub change: Change,
+    /// The version whose content lives on in this one.
+    pub earlier: Option<VersionId>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Change {
+    Made,
+    Appended,
+    Updated,
+    Moved,
+    Removed,
+}
+
+impl Activity {
+    pub(super) fn new(detail: Detail) -> Activity {
+        let (files, versions, running, by_path, written_in) = Default::default();
+        Activity {
+            detail,
+            processes: vec![Process::default()],
+            files,
+            versions,
+            running,
+            by_path,
+            written_in,
+            moving: None,
+        }
+    }
+
+    fn process_of(&self, pid: Pid) -> ProcessId {
+        self.running.get(&pid).map_or(0, |(process, _)| *process)
+    }
+
+    pub(super) fn process(&self, pid: Pid) -> &Process {
+        &self.processes[self.process_of(pid)]
+    }
+
+    fn keeps_reads(&self) -> bool {
+        matches!(self.detail, Detail::Step | Detail::Commands)
+    }
+
+    pub(super) fn forked(&mut self, parent: Pid, child: Pid, is_thread: bool) {
+        let parent = self.process_of(parent);
+        if !is_thread {
+            let name = self.processes[parent].name.clone();
+            self.processes.push(Process { parent: Some(parent), name, ..Process::default() });
+        }
+        self.running.insert(child, (if is_thread { parent } else { self.processes.len() - 1 }, !is_thread));
+    }
+
+    pub(super) fn started(&mut self, pid: Pid, arguments: &[u8]) -> Program {
+        let (id, _) = *self.running.entry(pid).or_insert((0, true));
+        let process = &mut self.processes[id];
+        let first = arguments.split(|&byte| byte == 0).next().unwrap_or_default();
+        process.name = Bytes::from(Bytes::split(first).1).to_string();
+        process.program = Program::named(&process.name);
+        if self.detail == Detail::Commands {
+            let start = process.start.get_or_insert_with(|| {
+                let folder = linux::current_folder(pid);
+                Start {
+                    identity: Hasher::default().field(arguments).field(folder.as_os_str().as_encoded_bytes()).finish(),
+                    output_pipe: linux::output_pipe(pid),
+                    is_in_execroot: folder.iter().any(|name| name == "execroot" || name == "sandbox"),
+                }
+            });
+            // A script may have moved its output before it turned into the driver.
+            if process.program.is_driver() {
+                start.output_pipe = linux::output_pipe(pid);
+            }
+        }
+        process.program
+    }
+
+    pub(super) fn ended(&mut self, pid: Pid, has_succeeded: bool) {
+        if let Some((process, true)) = self.running.remove(&pid) {
+            let process = &mut self.processes[process];
+            process.has_failed = !has_succeeded;
+            distinct(&mut process.questions);
+            process.questions.shrink_to_fit();
+        }
+    }
+
+    /// Makes a real path known, if what happens to it can matter. Returns whether every later access may go by that.
+    pub(super) fn meet(&mut self, pid: Pid, path: &[u8], place: Place, kind: Option<Kind>, is_write: bool) -> bool {
+        let is_wanted = match self.detail {
+            Detail::Nothing => place == Place::Result,
+            Detail::Writes => place != Place::Outside,
+            Detail::Step | Detail::Commands => true,
+        };
+        if !is_wanted || self.by_path.contains_key(path) || (place != Place::Result && left_out::is_bytecode(path)) {
+            return true;
+        }
+        // Bazel makes thousands of links for each action, in a folder that it never uses again.
+        if place == Place::Work && is_in_sandbox(path) && !(is_write && self.process(pid).program != Program::Bazel) {
+            return false;
+        }
+        self.add(path, place, kind.is_some());
+        true
+    }
+
+    fn add(&mut self, path: &[u8], place: Place, existed: bool) -> FileId {
+        *self.by_path.entry(path.to_vec()).or_insert_with(|| {
+            let is_bookkeeping = matches!(place, Place::Work | Place::SourceCopy) && is_bookkeeping(path);
+            self.files.push(File { path: path.to_vec(), place, existed, current: None, is_bookkeeping });
+            self.files.len() as FileId - 1
+        })
+    }
+
+    pub(super) fn read(&mut self, pid: Pid, path: &[u8], intent: Intent) {
+        let Some(&id) = self.keeps_reads().then(|| self.by_path.get(path)).flatten() else { return };
+        let (process, file) = (self.process_of(pid), &self.files[id as usize]);
+        let process = &mut self.processes[process];
+        let query = match intent {
+            Intent::Test | Intent::Enter => Query::Kind,
+            // It may go on to take the bytecode in place of the file.
+            Intent::Look if process.program == Program::Python && path.ends_with(b".py") => Query::Content,
+            Intent::Look => Query::Size,
+            Intent::List => Query::Names,
+            _ => Query::Content,
+        };
+        let is_idle = match process.program {
+            // It only compares times, and knows when a file has come or gone.
+            Program::Ninja if query < Query::Content => true,
+            Program::Bazel => file.place != Place::Outside,
+            Program::Make | Program::Ninja | Program::CMake => file.is_bookkeeping,
+            _ => false,
+        };
+        match file.current.filter(|_| query != Query::Names) {
+            _ if is_idle => {}
+            Some(version) => push_distinct(&mut process.versions_met, (version, query)),
+            None => push_distinct(&mut process.questions, Question(id << 2 | query as u32)),
+        }
+    }
+
+    /// For a call that does change the file, if it succeeds.
+    pub(super) fn write(&mut self, pid: Pid, path: &[u8], intent: Intent) {
+        let (source, writer) = (self.moving.take(), self.process_of(pid));
+        let Some(&id) = self.by_path.get(path).filter(|&&id| !self.files[id as usize].is_bookkeeping) else {
+            // The source of a rename is gone, even if its target is of no interest.
+            let moved = source.filter(|_| intent == Intent::Replace);
+            return moved.into_iter().for_each(|source| self.remove_all(writer, source));
+        };
+        let change = match intent {
+            Intent::Move => return self.moving = Some(id),
+            Intent::Replace if let Some(source) = source => return self.rename(writer, source, id),
+            Intent::Remove => Change::Removed,
+            Intent::Append if self.is_there(id) => Change::Appended,
+            Intent::Update | Intent::Alter if self.is_there(id) => Change::Updated,
+            Intent::Alter => return,
+            _ => Change::Made,
+        };
+        let builds_on_it = matches!(change, Change::Appended | Change::Updated);
+        self.change(Version {
+            file: id,
+            writer,
+            change,
+            earlier: self.files[id as usize].current.filter(|_| builds_on_it),
+        });
+    }
+
+    fn change(&mut self, version: Version) {
+        let file = &mut self.files[version.file as usize];
+        if file.current.replace(self.versions.len() as VersionId).is_none() {
+            self.written_in.entry(Bytes::split(&file.path).0.to_vec()).or_default().push(version.file);
+        }
+        self.versions.push(version);
+    }
+
+    fn remove_all(&mut self, writer: ProcessId, top: FileId) {
+        let mut files = vec![top];
+        while let Some(file) = files.pop() {
+            files.extend(self.written_in.get(&self.files[file as usize].path).into_iter().flatten());
+            self.change(Version { file, writer, change: Change::Removed, earlier: None });
+        }
+    }
+
+    fn rename(&mut self, writer: ProcessId, source: FileId, target: FileId) {
+        let mut pairs = vec![(source, target)];
+        while let Some((source, target)) = pairs.pop() {
+            let [from, to] = [source, target].map(|id| self.files[id as usize].path.clone());
+            // The call is about to fail, or to do nothing.
+            if Bytes::inside(&from, &to).is_some() {
+                return;
+            }
+            let earlier = self.files[source as usize].current;
+            if earlier.is_none() {
+                self.processes[writer].questions.push(Question(source << 2 | Query::Content as u32));
+            }
+            self.change(Version { file: target, writer, change: Change::Moved, earlier });
+            self.change(Version { file: source, writer, change: Change::Removed, earlier: None });
+            let inside = self.written_in.get(&from).cloned().unwrap_or_default();
+            for child in inside.into_iter().filter(|&child| self.is_there(child)).collect::<Vec<_>>() {
+                let path = Bytes::join(&to, Bytes::split(&self.files[child as usize].path).1);
+                pairs.push((child, self.add(&path, self.files[target as usize].place, false)));
+            }
+        }
+    }
+
+    /// As far as the step's own calls tell.
+    pub(super) fn is_there(&self, id: FileId) -> bool {
+        let file = &self.files[id as usize];
+        file.current.map_or(file.existed, |version| self.versions[version as usize].change != Change::Removed)
+    }
+
+    /// A file that the step made in its result, and that something else has removed.
+    pub(super) fn vanished(&self) -> Option<&[u8]> {
+        let is_made = |id: FileId| {
+            let file = &self.files[id as usize];
+            file.place == Place::Result
+                && file.current.is_some_and(|version| self.versions[version as usize].change == Change::Made)
+        };
+        let made: Vec<&[u8]> = (0..self.files.len() as FileId)
+            .filter(|&id| is_made(id))
+            .map(|id| &self.files[id as usize].path[..])
+            .collect();
+        let is_gone = |path: &&[u8]| {
+            super::resolve::as_path(path)
+                .symlink_metadata()
+                .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
+        };
+        made.into_iter().find(is_gone)
+    }
+
+    /// Whether the step itself wrote to this very path.
+    pub(super) fn has_written(&self, path: &[u8]) -> bool {
+        self.by_path.get(path).is_some_and(|&id| self.files[id as usize].current.is_some())
+    }
+}
+
+pub(super) fn is_in_sandbox(path: &[u8]) -> bool {
+    static SANDBOX: std::sync::LazyLock<memchr::memmem::Finder> =
+        std::sync::LazyLock::new(|| memchr::memmem::Finder::new("-sandbox/"));
+    SANDBOX.find(path).is_some_and(|at| Bytes::split(&path[..at]).0.ends_with(b"/sandbox"))
+}
+
+pub(super) fn distinct<T: Ord>(items: &mut Vec<T>) {
+    items.sort_unstable();
+    items.dedup();
+}
+
+/// Programs ask the same things again and again, so a list sheds its repeats before it grows.
+fn push_distinct<T: Ord>(items: &mut Vec<T>, item: T) {
+    if items.len() == items.capacity() && items.len() >= 1024 {
+        distinct(items);
+        items.reserve(items.len());
+    }
+    items.push(item);
+}

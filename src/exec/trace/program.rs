@@ -1,0 +1,47 @@
+//! The programs whose ways the tracer knows.
+
+use crate::model::Bytes;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Program {
+    Make,
+    /// ninja, or another tool that runs a command again when its command line changes.
+    Ninja,
+    /// Bazel's own Java process.
+    Bazel,
+    CMake,
+    Python,
+    Java,
+    Ldconfig,
+    #[default]
+    Other,
+}
+
+impl Program {
+    /// `name` is the last part of its first argument.
+    pub(super) fn named(name: &str) -> Program {
+        match name {
+            "make" | "gmake" => Program::Make,
+            "ninja" | "ninja-build" | "samu" | "cargo" => Program::Ninja,
+            "cmake" | "cmake3" => Program::CMake,
+            "java" | "javac" => Program::Java,
+            "ldconfig" | "ldconfig.real" => Program::Ldconfig,
+            // Bazel names the process after its workspace, as `bazel(src)`.
+            _ if name.starts_with("bazel(") => Program::Bazel,
+            _ if name.starts_with("python") => Program::Python,
+            _ => Program::Other,
+        }
+    }
+
+    /// Whether it runs only those of its commands that it takes for out of date.
+    pub(super) fn is_driver(self) -> bool {
+        matches!(self, Program::Make | Program::Ninja | Program::Bazel)
+    }
+}
+
+/// Whether a file in a work folder only tells a driver what is out of date, as a compiler's depfile does.
+pub(super) fn is_bookkeeping(path: &[u8]) -> bool {
+    const ENDINGS: &[&str] = &[".d", ".dep", ".Po", ".Plo", ".Tpo", "depend.make", "depend.internal", "depend.ts"];
+    let name = Bytes::split(path).1;
+    name.starts_with(b".ninja_") || ENDINGS.iter().any(|ending| name.ends_with(ending.as_bytes()))
+}
