@@ -6,7 +6,7 @@ use crate::engine::{Engine, Options};
 use crate::exec::cancel;
 use crate::model::{Listener, MissingInput, Misuse};
 use crate::pipeline::{Pipeline, Request, parse_size};
-use crate::store::Store;
+use crate::store::{self, Store};
 use crate::ui::{Console, Verbosity};
 use crate::workspace::Workspace;
 use anyhow::{Context, Result};
@@ -67,7 +67,7 @@ impl Common {
         if let Ok(real) = folder.canonicalize() {
             return Ok(real);
         }
-        fs_err::create_dir_all(&folder).context("cannot make the cache; choose another with --cache-dir")?;
+        store::create_cache_folder(&folder).context("cannot make the cache; choose another with --cache-dir")?;
         Ok(fs_err::canonicalize(folder)?)
     }
 

@@ -1,11 +1,13 @@
 //! The options for shared caches and remote workers.
 
 use super::arguments::pair;
+use crate::disk;
 use crate::engine::{Remotes, Workers};
 use crate::model::{Listener, Misuse};
 use crate::remote::{Remote, Settings};
 use anyhow::{Result, bail};
 use std::num::NonZeroUsize;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,6 +46,20 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+/// Fails if a `file://` cache would be written among someone else's files.
+fn check_folder(folder: &Path) -> Result<()> {
+    let root = folder.join("v1");
+    let is_cache = || ["entries", "blobs", "CACHEDIR.TAG"].iter().any(|name| root.join(name).exists());
+    if let Some(foreign) = disk::children(&root).next().filter(|_| !is_cache()) {
+        bail!(Misuse(format!(
+            "cannot push to {}, since kiln did not make {}; choose another with --remote-cache",
+            folder.display(),
+            foreign.display()
+        )));
+    }
+    Ok(())
+}
+
 impl Shared {
     pub(super) fn connect(&self, is_offline: bool, listener: Arc<dyn Listener>) -> Result<Remotes> {
         let named =
@@ -57,10 +73,12 @@ impl Shared {
         }
         let [exec, cache] = [exec, cache].map(|url| url.filter(|url| !is_offline || url.starts_with("file:")));
         let folder = cache.as_deref().and_then(|url| url::Url::parse(url).ok()).filter(|url| url.scheme() == "file");
-        if let Some(folder) =
-            folder.and_then(|url| url.to_file_path().ok()).filter(|folder| !self.push && !folder.exists())
-        {
-            listener.note(None, &format!("the shared cache {} does not exist", folder.display()));
+        match folder.and_then(|url| url.to_file_path().ok()) {
+            Some(folder) if self.push => check_folder(&folder)?,
+            Some(folder) if !folder.exists() => {
+                listener.note(None, &format!("the shared cache {} does not exist", folder.display()))
+            }
+            _ => {}
         }
         let open =
             |url: &String| Ok::<_, anyhow::Error>(Arc::new(Remote::connect(url, &self.settings()?, listener.clone())?));
@@ -78,6 +96,7 @@ impl Shared {
             headers: self.remote_header.iter().cloned().chain(header.transpose()?).collect(),
             timeout: timeout.transpose()?.unwrap_or(DEFAULT_TIMEOUT),
             asks_metadata: self.remote_metadata,
+            guards_new_folder: true,
         })
     }
 

@@ -8,6 +8,8 @@ use anyhow::{Result, anyhow, ensure};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
 use object_store::{BackoffConfig, ClientOptions, Error, ObjectStore, ObjectStoreExt, RetryConfig};
+use std::path::PathBuf;
+use std::sync::Mutex;
 use url::Url;
 
 pub(super) struct Objects {
@@ -15,6 +17,8 @@ pub(super) struct Objects {
     prefix: Path,
     /// Where the credentials come from, for the message if they are refused.
     credentials: &'static str,
+    /// The cache's folder, until the first upload has made sure of it.
+    new_folder: Mutex<Option<PathBuf>>,
 }
 
 /// A blob's path below the cache's URL.
@@ -61,7 +65,8 @@ impl Objects {
             }
         };
         ensure!(url.scheme() != "file" || url.host().is_none(), "write a folder as file:///absolute/path");
-        Ok(Objects { store, prefix: Path::from_url_path(url.path())?, credentials })
+        let new_folder = url.to_file_path().ok().filter(|_| url.scheme() == "file" && settings.guards_new_folder);
+        Ok(Objects { store, prefix: Path::from_url_path(url.path())?, credentials, new_folder: new_folder.into() })
     }
 
     fn path(&self, within: &str) -> Path {
@@ -89,7 +94,16 @@ impl Objects {
         Ok(Some(object.bytes().await?.into()))
     }
 
+    /// Other uploads wait meanwhile, or one of them would create it for all to read.
+    fn create_folder(&self) -> Result<()> {
+        let mut folder = self.new_folder.lock().unwrap();
+        folder.as_deref().map_or(Ok(()), crate::store::create_cache_folder)?;
+        *folder = None;
+        Ok(())
+    }
+
     async fn put(&self, path: Path, bytes: Vec<u8>) -> Result<()> {
+        self.create_folder()?;
         self.found(self.store.put(&path, bytes.into()).await)?
             .map(drop)
             .ok_or_else(|| anyhow!("there is no such bucket or folder to write to"))

@@ -31,6 +31,8 @@ pub struct Settings {
     pub timeout: Duration,
     /// A cloud's metadata service may be asked for credentials.
     pub asks_metadata: bool,
+    /// A `file://` folder that has to be created is as private as a local cache.
+    pub guards_new_folder: bool,
 }
 
 /// One run of kiln's own program on a worker. It finds `job` and the blobs in its folder, laid out as a `file://`

@@ -3,6 +3,7 @@
 //! Builds never wait for this. What they wrote or used since they began is spared, and if a race still takes
 //! something from one, it finds that out on reading and builds the node again.
 
+use super::layout::is_own_name;
 use super::{Area, KeyEntry, Store};
 use crate::disk;
 use crate::model::{Map, Set};
@@ -37,7 +38,7 @@ struct Object {
 
 impl Store {
     pub(super) fn objects_in(&self, area: &str) -> impl Iterator<Item = PathBuf> + use<> {
-        disk::children(&self.root.join(area)).flat_map(|folder| disk::children(&folder))
+        disk::children(&self.root.join(area)).flat_map(|folder| own_files(&folder))
     }
 
     pub fn usage(&self) -> Usage {
@@ -103,7 +104,7 @@ impl Store {
         let mut units: Vec<(PathBuf, Object)> =
             self.objects_in("records").chain(self.objects_in("notes")).filter_map(describe).collect();
         for area in [Area::Git, Area::Downloads] {
-            let locks = disk::children(&self.root.join(area.name())).filter(|path| is_lock(path)).filter_map(describe);
+            let locks = own_files(&self.root.join(area.name())).filter(|path| is_lock(path)).filter_map(describe);
             units.extend(
                 locks.map(|(lock, object)| {
                     (lock.clone(), Object { size: disk::size(&lock.with_extension("")), ..object })
@@ -149,9 +150,9 @@ impl Store {
         super::touch(&now_path);
         let now = modified(&now_path).unwrap_or_else(SystemTime::now);
         // A scratch folder is made after its lease, so listing these first cannot miss a new lease.
-        let mut scratch: Set<PathBuf> = disk::children(&self.root.join("tmp")).collect();
+        let mut scratch: Set<PathBuf> = own_files(&self.root.join("tmp")).collect();
         let mut oldest = now;
-        for lease in disk::children(&self.root.join("leases")) {
+        for lease in own_files(&self.root.join("leases")) {
             if std::fs::File::open(&lease).is_ok_and(|file| file.try_lock().is_ok()) {
                 let _ = std::fs::remove_file(&lease);
             } else {
@@ -165,6 +166,11 @@ impl Store {
         }
         oldest
     }
+}
+
+/// Whatever someone else has put among them is left alone.
+fn own_files(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    disk::children(folder).filter(|path| is_own_name(path))
 }
 
 fn is_lock(path: &Path) -> bool {

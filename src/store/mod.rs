@@ -16,12 +16,15 @@
 //! Files appear by rename and are never synced. Each is verified when it is read, so whatever a crash or a bad
 //! disk leaves behind reads as absent, is deleted, and gets built again.
 
+mod access;
 mod collect;
+mod layout;
 mod reader;
 mod records;
 mod verify;
 mod writer;
 
+pub use access::{create_cache_folder, restrict};
 pub use collect::{Collected, Usage};
 pub use reader::Reader;
 pub use records::KeyEntry;
@@ -29,8 +32,8 @@ pub use verify::Verified;
 pub use writer::{PACKED_LIMIT, Writer};
 
 use crate::disk;
-use crate::model::{Digest, Set, Tree};
-use anyhow::{Context, Result};
+use crate::model::{Digest, Misuse, Set, Tree};
+use anyhow::{Context, Result, bail};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock};
@@ -61,9 +64,18 @@ pub struct Damaged;
 impl Store {
     pub fn open(folder: &Path) -> Result<Store> {
         let root = folder.join("v1");
-        let id = Self::identity(&root).with_context(|| {
+        let known = disk::read_sealed(&root.join("id"));
+        if let Some(foreign) = known.is_none().then(|| layout::foreign_path(&root)).flatten() {
+            bail!(Misuse(format!(
+                "cannot use {} as the cache, since kiln did not make {}; choose another with --cache-dir",
+                folder.display(),
+                foreign.display()
+            )));
+        }
+        let id = known.map_or_else(|| Self::create(folder, &root), Ok).with_context(|| {
             format!("cannot use {} as the cache; choose another with --cache-dir", folder.display())
         })?;
+        access::restrict(&root);
         Ok(Store {
             root,
             id,
@@ -74,19 +86,17 @@ impl Store {
         })
     }
 
-    fn identity(root: &Path) -> Result<u64> {
+    /// Makes the cache, or mends one that has lost its id. Returns the id.
+    fn create(folder: &Path, root: &Path) -> Result<u64> {
+        access::create_cache_folder(folder)?;
+        access::create_within(folder, root)?;
         let path = root.join("id");
-        if let Some(id) = disk::read_sealed(&path) {
-            return Ok(id);
-        }
-        let lock = disk::lock_file(&root.join("records.lock"))?;
+        let lock = disk::lock_file(&root.join(layout::FIRST_FILE))?;
         lock.lock()?;
         if let Some(id) = disk::read_sealed(&path) {
             return Ok(id);
         }
-        fs_err::write(root.join(".gitignore"), "*\n")?;
-        // Backup tools skip a folder with this tag.
-        fs_err::write(root.join("CACHEDIR.TAG"), "Signature: 8a477f597d28d172789f06886806bc55\n")?;
+        layout::MARKS.into_iter().try_for_each(|(name, text)| fs_err::write(root.join(name), text))?;
         let id = random_id();
         disk::replace(&path, root, &disk::seal(&id))?;
         Ok(id)

@@ -85,6 +85,8 @@ impl Workspace {
             }
             fs_err::create_dir_all(out.join(".kiln"))?;
         }
+        // It holds logs, and copies of the user's files without their modes.
+        crate::store::restrict(&out.join(".kiln"));
         let lock = disk::lock_file(&out.join(".kiln/lock"))?;
         if lock.try_lock().is_err() {
             listener.note(None, "waiting for another kiln command in this checkout to finish");

@@ -196,3 +196,71 @@ fn the_cache_is_the_flag_then_the_variable_then_the_file_then_the_users() {
     );
     assert_eq!(folder(unset.write("kiln.yaml", "nodes: {}"), ""), "/home/.cache/kiln");
 }
+
+#[test]
+fn the_cache_and_the_work_folders_are_private() {
+    let project = Project::new(CHAIN);
+    let modes = |paths: &str| project.sh(&format!("stat -c %a {paths} | xargs"));
+    project.sh("umask 022; kiln build --push --remote-cache file://@ROOT@/far/shared");
+    assert_eq!(modes("../cache ../cache/v1 ../far/shared out/.kiln"), "700 700 700 700");
+    assert_eq!(modes("out out/d out/d/tiny"), "755 755 644");
+    project.sh("umask 002; kiln build --cache-dir ../new; umask 022; mkdir ../empty; kiln build --cache-dir ../empty");
+    assert_eq!(modes("../new ../new/v1 ../empty ../empty/v1"), "700 700 755 700");
+
+    // As earlier releases left them, under each of the usual umasks.
+    for (before, after) in [("755", "700 700"), ("775", "770 770")] {
+        project.sh(&format!("chmod {before} ../cache ../cache/v1 out out/.kiln"));
+        project.build("").ran("");
+        assert_eq!(modes("../cache/v1 out/.kiln"), after);
+    }
+}
+
+#[test]
+fn a_cache_that_a_group_prepared_is_writable_for_it_whatever_the_umask() {
+    let project = Project::new(&format!("{CHAIN}\n  g: {{git: '@ROOT@/repo'}}"));
+    crate::git::commit(&project, "repo", "one");
+    for (mode, within) in [("2775", ""), ("770", ""), ("2770", "/new")] {
+        project.remove("out").remove("../team").sh(&format!("mkdir -m {mode} ../team"));
+        project.sh(&format!("umask 022; kiln build --cache-dir ../team{within}"));
+        assert_eq!(project.sh(&format!("stat -c %a ../team{within}/v1 out/d/tiny kiln.lock | xargs")), "2770 644 644");
+        assert_eq!(project.sh(&format!("find ../team{within}/v1 ! -perm -g=r -o -perm -u=w ! -perm -g=w")), "");
+    }
+}
+
+#[test]
+fn a_folder_with_someone_elses_files_is_refused_and_left_as_it_is() {
+    let project = Project::new(CHAIN);
+    for file in ["v1", "v1/tmp/notes/n", "v1/.gitignore", "v1/id", "v1/users.py", "v1/blobs/ab/photo", "v1/git/x.lock"]
+    {
+        project.remove("../cache").write(&format!("../cache/{file}"), "mine");
+        let look = || project.sh("find ../cache -printf '%p %m %s %T@\\n'");
+        let before = look();
+        for command in ["build", "list", "cache gc --max-size 0", "cache verify"] {
+            project.kiln(command).exits(2).says("since kiln did not make").says("choose another with --cache-dir");
+        }
+        assert_eq!(look(), before, "{file}");
+    }
+    project.kiln("build --cache-dir ../own --push --remote-cache file://@ROOT@/cache").exits(2).says("did not make");
+}
+
+#[test]
+fn files_beside_the_cache_or_put_into_it_later_stay() {
+    let project = Project::new(CHAIN);
+    project.write("../cache/README.md", "mine").write("../cache/.gitignore", "*");
+    project.build("");
+    let strays = ["README.md", "v1/tmp/notes/n", "v1/blobs/ab/photo", "v1/leases/flat", "v1/git/x/f", "v1/git/x.lock"];
+    strays.iter().for_each(|file| _ = project.write(&format!("../cache/{file}"), "mine"));
+    project.write("../cache/v1/id", "damaged").kiln("cache gc --max-size 0").exits(0);
+    project.kiln("cache verify").exits(0);
+    assert!(strays.iter().all(|file| project.read(&format!("../cache/{file}")) == "mine"));
+}
+
+#[test]
+fn many_can_create_one_cache_at_once() {
+    let project = Project::new("nodes: {}");
+    for _ in 0..20 {
+        project.remove("../cache");
+        let all: Vec<_> = (0..6).map(|_| project.start("cache gc")).collect();
+        all.into_iter().for_each(|started| _ = started.finish().exits(0));
+    }
+}
