@@ -6,7 +6,7 @@ use super::{FAILED, look};
 use crate::disk;
 use crate::engine::{Options, Summary};
 use crate::exec::cancel;
-use crate::model::{Listener, NodeId, Status};
+use crate::model::{Listener, NodeId, Status, secrets};
 use crate::pipeline::Pipeline;
 use crate::ui::{LastBuild, Report};
 use crate::workspace::Workspace;
@@ -62,7 +62,7 @@ pub(super) fn build(common: &Common, arguments: &Build) -> Result<u8> {
 }
 
 pub(super) fn write_json(path: &camino::Utf8Path, value: &impl serde::Serialize) -> Result<()> {
-    let text = serde_json::to_string_pretty(value)? + "\n";
+    let text = secrets::mask_json(&serde_json::to_string_pretty(value)?).into_owned() + "\n";
     Ok(disk::with_parents(path.as_std_path(), || fs_err::write(path, &text))?)
 }
 

@@ -99,7 +99,7 @@ pub(super) fn list(common: &Common, format: Format) -> Result<()> {
         };
         let params: Vec<_> = params
             .iter()
-            .map(|param| crate::pipeline::ParamInfo { value: secrets::mask(&param.value), ..param.clone() })
+            .map(|param| crate::pipeline::ParamInfo { value: secrets::mask_value(&param.value), ..param.clone() })
             .collect();
         return answer_json(
             &json!({"nodes": forecasts.iter().map(described).collect::<serde_json::Map<_, _>>(), "off": off.collect::<Vec<_>>(), "params": params}),
@@ -127,7 +127,7 @@ pub(super) fn list(common: &Common, format: Format) -> Result<()> {
             .chain(choices)
             .chain(param.env.iter().map(|name| format!("(${name})")))
             .collect();
-        param_rows.push(vec![param.name.clone(), secrets::mask(&param.value), about.join(" ")]);
+        param_rows.push(vec![param.name.clone(), secrets::mask_value(&param.value), about.join(" ")]);
     }
     answer(&(table(&rows) + &if params.is_empty() { String::new() } else { format!("\n{}", table(&param_rows)) }))
 }

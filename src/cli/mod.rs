@@ -82,7 +82,7 @@ fn answer(text: &str) -> Result<()> {
 }
 
 fn answer_json(value: &impl serde::Serialize) -> Result<()> {
-    Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string_pretty(value)?)?)
+    Ok(writeln!(std::io::stdout(), "{}", secrets::mask_json(&serde_json::to_string_pretty(value)?))?)
 }
 
 /// Rows with their columns lined up.

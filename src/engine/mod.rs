@@ -88,9 +88,16 @@ pub struct Engine<'a> {
     /// Nodes that remote workers have failed to serve.
     staying: Mutex<Set<NodeId>>,
     /// Values that no result may hold.
-    secrets: OnceLock<Vec<Vec<u8>>>,
+    secrets: OnceLock<Secrets>,
     said_untraceable: Once,
     started: Instant,
+}
+
+struct Secrets {
+    /// Credentials in the URLs of the pipeline and of proxies.
+    of_urls: Vec<Vec<u8>>,
+    /// The values of the variables that any node lists in `secrets`.
+    declared: Vec<Vec<u8>>,
 }
 
 /// A node as this checkout last built or found it.
@@ -221,16 +228,18 @@ impl<'a> Engine<'a> {
     }
 
     /// Registers every secret of the pipeline for masking, once.
-    fn secrets(&self, pipeline: &Pipeline) -> &[Vec<u8>] {
+    fn secrets(&self, pipeline: &Pipeline) -> &Secrets {
         self.secrets.get_or_init(|| {
-            let mut all = Environment::register_proxy_credentials();
+            let (mut of_urls, mut declared) = (Environment::register_proxy_credentials(), Vec::new());
             for node in &pipeline.graph.nodes {
-                all.extend(node.texts().into_iter().flat_map(secrets::register_credentials));
-                all.extend(secret_values(&node.settings().secrets).inspect(|value| secrets::register(value)));
+                of_urls.extend(node.register_credentials());
+                declared.extend(secret_values(&node.settings().secrets).inspect(|value| secrets::register(value)));
             }
-            all.sort_unstable();
-            all.dedup();
-            all
+            for list in [&mut of_urls, &mut declared] {
+                list.sort_unstable();
+                list.dedup();
+            }
+            Secrets { of_urls, declared }
         })
     }
 

@@ -103,15 +103,14 @@ impl Attempt<'_> {
     /// The secrets that its commands can know.
     pub(super) fn secrets(&self) -> Vec<Vec<u8>> {
         let Job { pass, node, settings, .. } = self.job;
-        let all = pass
-            .engine
-            .secrets(pass.pipeline)
-            .iter()
-            .filter(|secret| node.always_runs || secret.ends_with(b"@"))
-            .cloned();
-        let of_late_plan =
-            node.texts().into_iter().filter(|_| node.late).flat_map(crate::model::secrets::register_credentials);
-        all.chain(of_late_plan).chain(super::secret_values(&settings.secrets)).collect()
+        let all = pass.engine.secrets(pass.pipeline);
+        let declared = all.declared.iter().filter(|_| node.always_runs);
+        let inserted = settings.inserted.iter().filter(|secret| secret.is_telling());
+        let mut secrets: Vec<Vec<u8>> = all.of_urls.iter().chain(declared).cloned().collect();
+        secrets.extend(inserted.map(|secret| secret.value().into()));
+        secrets.extend(if node.late { node.register_credentials() } else { Vec::new() });
+        secrets.extend(super::secret_values(&settings.secrets));
+        secrets
     }
 
     /// Makes a tree whose files are stored the node's result.

@@ -5,10 +5,11 @@ use super::{as_text, is_nothing};
 use crate::exec::container::ContainerEngine;
 use crate::exec::find_in;
 use crate::model::plan::result_path;
+use crate::model::secrets::{self, Inserted};
 use crate::model::{Map, Set};
 use crate::yaml::{Mistake, Spot, parse_bool};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Object;
+use minijinja::value::{Object, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, UndefinedBehavior, Value};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
@@ -60,6 +61,8 @@ pub struct Effects {
     pub guesses: Vec<Spot>,
     /// What `which()` was asked, and its answers.
     pub programs: Vec<(String, Option<String>)>,
+    /// The secrets among the values that were looked up or inserted.
+    pub secrets: Vec<Inserted>,
 }
 
 #[derive(Clone)]
@@ -214,6 +217,24 @@ impl Evaluator {
 
     /// The value of a matrix axis, param or var.
     pub fn lookup(&self, name: &str) -> Option<Result<Value, Mistake>> {
+        let found = self.bound_value(name)?;
+        if let Some(value) = found.as_ref().ok().filter(|_| secrets::are_any()) {
+            let items = value.try_iter().ok().filter(|_| value.kind() == ValueKind::Seq).into_iter().flatten();
+            self.note_secrets(items.chain([value.clone()]).filter_map(|value| secrets::as_inserted(&as_text(&value))));
+        }
+        Some(found)
+    }
+
+    pub(super) fn note_secrets(&self, secrets: impl IntoIterator<Item = Inserted>) {
+        self.state().effects.secrets.extend(secrets);
+    }
+
+    /// One that sees the same names, and whose effects count for nothing.
+    pub(super) fn aside(&self) -> Evaluator {
+        Evaluator::new(&self.shared.names, self.scope, self.instance().clone(), Reads::default())
+    }
+
+    fn bound_value(&self, name: &str) -> Option<Result<Value, Mistake>> {
         if let Some((_, value)) = self.instance().axes.iter().find(|(axis, _)| axis == name) {
             return Some(Ok(value.clone()));
         }
@@ -284,6 +305,7 @@ impl Evaluator {
 
     pub(super) fn expression(&self, source: &str, at: Spot) -> Result<Value, Mistake> {
         let expression = self.compile(source, &Set::default()).map_err(|mistake| mistake.at(at))?;
+        let secrets_before = self.state().effects.secrets.len();
         let value = self.run(at, |view| {
             let value = expression.eval(view)?;
             // `x if y` without `else` yields nothing, which prints. A missing attribute does not.
@@ -292,6 +314,10 @@ impl Evaluator {
             }
             Ok(value)
         });
+        let used = self.state().effects.secrets.get(secrets_before..).unwrap_or_default().to_vec();
+        if let Some(text) = value.as_ref().ok().and_then(Value::as_str) {
+            self.note_secrets(secrets::register_derived(text, &used));
+        }
         value.map_err(|mistake| mistake.at(at).near(source))
     }
 

@@ -3,7 +3,7 @@
 use super::evaluator::text_as_condition;
 use super::split::{OPEN, split};
 use super::{Evaluator, as_text, is_nothing};
-use crate::model::Set;
+use crate::model::{Set, secrets};
 use crate::yaml::{Data, Mistake, Pair, Spot, Yaml, parse_bool};
 use minijinja::Value;
 use minijinja::value::ValueKind;
@@ -110,6 +110,10 @@ impl Evaluator {
             }
             parts.push(words);
         }
+        if parts.iter().flatten().any(|part| part.contains(['@', '?', '&'])) {
+            let texts: Vec<String> = parts.iter().map(|words| words.join(" ")).collect();
+            self.note_secrets(secrets::register_inserted(&texts));
+        }
         Ok(Data::Spliced(parts))
     }
 
@@ -160,6 +164,10 @@ impl Evaluator {
     pub fn lint(&self, yaml: &Yaml, axes: &Set<String>) -> Result<(), Mistake> {
         match &yaml.data {
             Data::Text(text) if text.contains(OPEN) => {
+                if text.contains(['@', '?', '&']) {
+                    // A param is a credential even while the node that uses it so is off.
+                    let _ = self.aside().splice(text, yaml.at);
+                }
                 let checked = split(text).and_then(|parts| {
                     parts.iter().skip(1).step_by(2).try_for_each(|source| self.compile(source, axes).map(drop))
                 });

@@ -1,6 +1,6 @@
 //! One bare repository in the cache for each URL, holding no more than has been asked of it.
 
-use super::{Fetcher, Pin};
+use super::{Fetcher, Pin, git_login};
 use crate::disk;
 use crate::exec::{Command, Environment, Mode, find_in, missing_tool};
 use crate::model::{Digest, secrets, suggest};
@@ -44,7 +44,9 @@ const OUTAGES: &[&str] = &[
 /// Ours alone while it lives.
 pub(super) struct Mirror<'a> {
     fetcher: &'a Fetcher<'a>,
+    /// Without its secrets, so fit for arguments and messages.
     pub address: String,
+    private_address: String,
     pub path: PathBuf,
     size_before: u64,
     _locks: [std::fs::File; 2],
@@ -64,7 +66,7 @@ pub fn plain_git(folder: &Path) -> Result<Command> {
 impl<'a> Mirror<'a> {
     pub(super) fn open(fetcher: &'a Fetcher<'a>, url: &str) -> Result<Mirror<'a>> {
         let address = fetcher.address(url);
-        let identity = if super::is_path(url) { address.as_str().into() } else { secrets::strip_credentials(url) };
+        let identity = if super::is_path(url) { address.as_str().into() } else { secrets::public_address(url) };
         let (folder, in_use) =
             fetcher.store.kept_folder(Area::Git, &Digest::of(identity.as_bytes()).to_string()[..32])?;
         let exclusive = disk::lock_file(&folder.join("lock"))?;
@@ -74,7 +76,15 @@ impl<'a> Mirror<'a> {
             std::thread::sleep(std::time::Duration::from_millis(20));
         }
         let path = folder.join("mirror");
-        let mirror = Mirror { fetcher, address, size_before: disk::size(&path), path, _locks: [in_use, exclusive] };
+        let (address, private_address) = (secrets::public_address(&address).into_owned(), address);
+        let mirror = Mirror {
+            fetcher,
+            address,
+            private_address,
+            size_before: disk::size(&path),
+            path,
+            _locks: [in_use, exclusive],
+        };
         // No other git is at work here, so any lock is one that a killed git left.
         let files = walkdir::WalkDir::new(&mirror.path)
             .into_iter()
@@ -111,6 +121,7 @@ impl<'a> Mirror<'a> {
         self.fetcher.may_reach(&self.address)?;
         let mut environment = Environment::inherited();
         environment.0.retain(|name, _| !REPOSITORY_VARIABLES.iter().any(|variable| name == variable));
+        git_login::log_in(&self.private_address, &mut environment);
         let git = Command::new("git", environment, self.fetcher.scratch)?
             .env("GIT_DIR", &self.path)
             .env("GIT_TERMINAL_PROMPT", "0")

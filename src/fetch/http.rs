@@ -17,6 +17,8 @@ fn client() -> Result<reqwest::blocking::Client> {
         return Ok(client.clone());
     }
     let builder = reqwest::blocking::Client::builder().user_agent(concat!("kiln/", env!("CARGO_PKG_VERSION")));
+    // After a redirect, the referrer would show the next server a token in the query.
+    let builder = builder.referer(false);
     let client = builder.connect_timeout(CONNECT_LIMIT).timeout(SILENCE_LIMIT).build().context("cannot set up HTTP")?;
     Ok(CLIENT.get_or_init(|| client).clone())
 }

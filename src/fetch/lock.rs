@@ -62,7 +62,7 @@ pub struct Lock<'a> {
 impl Subject {
     /// What a git, download or venv node needs pinned, if its own fields do not fix it.
     pub fn of(action: &Action) -> Option<Subject> {
-        let public = |text: &str| secrets::strip_credentials(text).into_owned();
+        let public = |text: &str| secrets::public_address(text).into_owned();
         match action {
             // What comes from another result is fixed by that result.
             Action::Git(git) if !is_commit(git) && !git.url.contains(PROJECT) => {
@@ -104,6 +104,16 @@ impl std::fmt::Display for Pin {
 }
 
 impl Pins {
+    /// A name may have been written with a token in it. Of two that differ only in that, the one in use wins.
+    fn with_public_names(mut self) -> Pins {
+        for section in [&mut self.git, &mut self.download, &mut self.venv] {
+            let mut pins: Vec<_> = std::mem::take(section).into_iter().collect();
+            pins.sort_by_key(|(name, _)| (secrets::public_address(name) == *name, secrets::holds_known(name)));
+            section.extend(pins.into_iter().map(|(name, pin)| (secrets::public_address(&name).into_owned(), pin)));
+        }
+        self
+    }
+
     fn section(&mut self, subject: &Subject) -> &mut BTreeMap<String, Pin> {
         match subject {
             Subject::Git(_) => &mut self.git,
@@ -128,7 +138,7 @@ impl<'a> Lock<'a> {
         let mut guard: MutexGuard<_> = self.pins.lock().unwrap();
         match &mut *guard {
             Some(pins) => action(pins),
-            unread => action(unread.insert(self.read()?)),
+            unread => action(unread.insert(self.read()?.with_public_names())),
         }
     }
 

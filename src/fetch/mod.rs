@@ -5,6 +5,7 @@
 mod archive;
 mod download;
 mod git;
+mod git_login;
 mod git_mirror;
 mod http;
 pub mod image;
@@ -43,12 +44,12 @@ impl Fetcher<'_> {
         let from_caller = std::env::var(MIRRORS).unwrap_or_default();
         let mirrors = self.mirrors.iter().map(|(prefix, mirror)| (prefix.as_str(), mirror.as_str()));
         let mirrors = mirrors.chain(from_caller.split_whitespace().filter_map(|pair| pair.split_once('=')));
-        let public = secrets::strip_credentials(url);
+        let (public, _) = secrets::split_login(url);
         let best = mirrors.filter(|(prefix, _)| public.starts_with(prefix)).max_by_key(|(prefix, _)| prefix.len());
         let url = self.workspace.locate(
             &best.map_or_else(|| url.to_owned(), |(prefix, mirror)| format!("{mirror}{}", &public[prefix.len()..])),
         );
-        secrets::register_credentials(&url);
+        secrets::register_as(&url, secrets::Reading::Address);
         if is_path(&url) { self.workspace.project().join(url).into_string() } else { url }
     }
 

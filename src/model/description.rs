@@ -176,7 +176,7 @@ fn flatten(label: String, value: &Value, lines: &mut BTreeMap<String, String>) {
             let filled = |text: String, (index, value): (usize, &String)| {
                 text.replace(&format!("${{{}}}", Script::variable(index)), value)
             };
-            lines.insert(label.clone(), script.values.iter().enumerate().fold(script.text, filled));
+            lines.insert(label.clone(), script.values.iter().enumerate().rfold(script.text, filled));
             value.get("args").into_iter().for_each(|arguments| flatten(label.clone(), arguments, lines));
         }
         Value::Object(fields) => {

@@ -1,6 +1,7 @@
 //! The checked, expanded graph. It does not change during a build.
 
 use super::plan::{Plan, Settings, Source};
+use super::secrets::Reading;
 use super::{Digest, secrets};
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
@@ -93,13 +94,15 @@ impl Folder {
 impl Node {
     /// A node without edges.
     pub fn new(name: &str, kind: &str, plan: &Plan, settings: &Settings) -> Node {
+        let public_digest =
+            |json: &str, reading| Digest::of(secrets::public_json(json, reading, &settings.inserted).as_bytes());
         let mut node = Node {
             name: name.to_owned(),
             kind: kind.to_owned(),
             inputs: plan.inputs.clone(),
             pass_env: plan.pass_env.clone(),
             exports_digest: (!settings.exports.is_empty())
-                .then(|| Digest::of(secrets::strip_credentials(&json(&settings.exports)).as_bytes())),
+                .then(|| public_digest(&json(&settings.exports), Reading::Text)),
             pinned: plan.is_pinned(),
             plan: json(plan).into(),
             settings: if *settings == Settings::default() { String::new() } else { json(settings) },
@@ -110,7 +113,7 @@ impl Node {
                 node.folders.push(folder);
             }
         }
-        node.plan_digest = Digest::of(node.public_plan().as_bytes());
+        node.plan_digest = public_digest(&node.plan, plan.reading());
         node
     }
 
@@ -134,9 +137,19 @@ impl Node {
         serde_json::from_str(&self.settings).expect("a node holds the JSON of its settings")
     }
 
-    /// The plan as it is hashed and stored: JSON, without the credentials in its URLs.
+    /// The plan as it is hashed and stored: JSON, without its secrets.
     pub fn public_plan(&self) -> Cow<'_, str> {
-        secrets::strip_credentials(&self.plan)
+        secrets::public_json(&self.plan, self.reading(), &self.settings().inserted)
+    }
+
+    fn reading(&self) -> Reading {
+        if self.pinned { self.plan().reading() } else { Reading::Text }
+    }
+
+    /// Masks the credentials in its URLs from now on, and returns what no result may hold for that.
+    pub fn register_credentials(&self) -> Vec<Vec<u8>> {
+        let of_plan = secrets::register_in_json(&self.plan, self.reading());
+        [of_plan, secrets::register_in_json(&self.settings, Reading::Text)].concat()
     }
 
     /// The text in which URLs with credentials may stand.

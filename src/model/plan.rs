@@ -2,6 +2,7 @@
 //!
 //! The key hashes a plan's JSON. Fields at their default are left out of it, so a new field keeps old keys.
 
+use super::secrets::{Inserted, Reading};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -65,6 +66,8 @@ sparse! {
         pub description: String,
         pub exports: Env,
         pub secrets: Vec<String>,
+        /// The secrets that expressions put into its fields.
+        pub inserted: Vec<Inserted>,
         pub caches: Vec<String>,
         pub jobs: Option<usize>,
         pub memory: Option<u64>,
@@ -302,6 +305,14 @@ impl Plan {
             1
         } else {
             2
+        }
+    }
+
+    /// How the URLs in it are to be read.
+    pub fn reading(&self) -> Reading {
+        match self.action {
+            Action::Git(_) | Action::Download(_) | Action::Venv(_) => Reading::Address,
+            _ => Reading::Text,
         }
     }
 

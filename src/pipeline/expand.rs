@@ -4,10 +4,10 @@ use super::files::Files;
 use super::node::{self, Planned};
 use super::params::{self, ParamInfo};
 use super::snapshot::Basis;
-use super::{Request, link};
+use super::{Request, link, private};
 use crate::expr::{Binding, Evaluator, Instance, Names, Reads, as_text};
 use crate::kinds::{Kind, Surroundings};
-use crate::model::{Graph, Map, Misuse, NodeId, Set, is_name_byte};
+use crate::model::{Graph, Map, Misuse, NodeId, Set, is_name_byte, secrets};
 use crate::parallel;
 use crate::yaml::{Data, Mistake, Pair, Sources, Spot, Yaml};
 use camino::{Utf8Path, Utf8PathBuf};
@@ -81,8 +81,11 @@ impl Expanded {
                 self.params.push(param);
             }
         }
+        // A check's message may show a param.
+        private::register_params(self);
         (0..self.roots.len()).filter(|_| !request.is_unchecked).try_for_each(|scope| self.run_checks(scope))?;
         self.instantiate()?;
+        private::register_params(self);
         for (name, folder) in
             request.edits.iter().filter(|(name, _)| self.ids.contains_key(name)).chain(&request.overrides)
         {
@@ -91,9 +94,14 @@ impl Expanded {
             self.overrides.extend(instances.into_iter().map(|instance| (instance, folder.clone())));
         }
         let ids: Vec<NodeId> = (0..self.instances.len() as u32).map(NodeId).collect();
-        let planned: Vec<Result<Planned, Mistake>> =
-            parallel::map(&ids, 4 * parallel::MANY, |&id| node::plan(self, id, Reads::default()));
-        link::graph(self, planned.into_iter().collect::<Result<_, _>>()?)
+        let link = || {
+            let planned: Vec<Result<Planned, Mistake>> =
+                parallel::map(&ids, 4 * parallel::MANY, |&id| node::plan(self, id, Reads::default()));
+            link::graph(self, planned.into_iter().collect::<Result<_, _>>()?)
+        };
+        let graph = link()?;
+        // What one node or mirror shows to be a credential is a secret in those that were planned before it too.
+        if secrets::are_any() { link() } else { Ok(graph) }
     }
 
     fn declare_nodes(&mut self) -> Result<(), Mistake> {

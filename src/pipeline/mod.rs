@@ -5,6 +5,7 @@ mod files;
 mod link;
 mod node;
 mod params;
+mod private;
 mod schema;
 mod snapshot;
 

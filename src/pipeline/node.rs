@@ -1,7 +1,7 @@
 //! Plans one node: the fields that every kind has, then its own.
 
-use super::Replanned;
 use super::expand::{Expanded, cannot_read};
+use super::{Replanned, private};
 use crate::expr::{Evaluator, Reads};
 use crate::kinds::{Draft, Glob, KINDS, Kind, Surroundings, Takes};
 use crate::model::plan::{Action, Container, Env, PROJECT, Plan, Settings, Source};
@@ -123,7 +123,7 @@ pub(super) fn plan(pipeline: &Expanded, id: NodeId, reads: Reads) -> Result<Plan
         pipeline.basis.lock().unwrap().programs.extend(effects.programs);
     }
     // A value that rests on a guess may be wrong only because of that. It is checked again with the real text.
-    let (common, settings) = match described {
+    let (common, mut settings) = match described {
         Err(mistake)
             if mistake.spot().is_some_and(|spot| {
                 effects.guesses.contains(&spot)
@@ -156,7 +156,9 @@ pub(super) fn plan(pipeline: &Expanded, id: NodeId, reads: Reads) -> Result<Plan
         reads.retain(|_| !settings.exports.is_empty());
     }
 
+    private::conceal(&mut plan, &mut settings, effects.secrets);
     let mut node = Node::new(&instance.name, declared.kind.name, &plan, &settings);
+    node.register_credentials();
     let mut linked = Set::default();
     for (name, role) in needs(&plan, &reads) {
         let to = *pipeline
@@ -311,6 +313,7 @@ fn describe(pipeline: &Expanded, id: NodeId, fields: &Yaml, draft: &mut Draft) -
         description: common.description.trim().to_owned(),
         exports: std::mem::take(&mut common.exports),
         secrets: std::mem::take(&mut common.secrets),
+        inserted: Vec::new(),
         caches: std::mem::take(&mut common.caches),
         jobs: common.jobs.map(usize::from),
         memory,

@@ -88,7 +88,9 @@ pub(super) fn load(request: &Request) -> Option<Graph> {
 pub(super) fn save(request: &Request, basis: &Basis, graph: &Graph) -> Result<()> {
     let path = Workspace::state_file(&request.project, "graph");
     let mirrors = graph.mirrors.iter().flat_map(|(prefix, mirror)| [prefix.as_str(), mirror]);
-    let has_credentials = graph.nodes.iter().flat_map(|node| node.texts()).chain(mirrors).any(secrets::has_credentials);
+    let mut texts = graph.nodes.iter().flat_map(|node| node.texts()).chain(mirrors);
+    // Only reading the files tells which params are secret.
+    let has_credentials = secrets::are_any() || texts.any(secrets::has_url_credentials);
     // These need the pipeline's expressions during the build.
     let needs_files = graph.nodes.iter().any(|node| node.late || !node.accept_more.is_empty());
     let Some(label) = label(request).filter(|_| !has_credentials && !needs_files) else { return disk::remove(&path) };

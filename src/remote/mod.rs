@@ -71,7 +71,7 @@ pub struct Unavailable;
 impl Remote {
     /// Checks the URL and the credentials' form. The server is first asked when something is wanted of it.
     pub fn connect(url: &str, settings: &Settings, listener: Arc<dyn Listener>) -> Result<Remote> {
-        secrets::register_credentials(url);
+        secrets::register_as(url, secrets::Reading::Address);
         settings
             .headers
             .iter()
@@ -80,7 +80,7 @@ impl Remote {
         let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
         let transport = runtime.block_on(async { transport::open(url, settings) })?;
         let link = Link {
-            name: secrets::strip_credentials(url).into_owned(),
+            name: secrets::public_address(url).into_owned(),
             transport,
             timeout: settings.timeout,
             listener,

@@ -93,7 +93,7 @@ impl LastBuild {
             took: node.took,
             peak_memory: node.peak_memory,
         };
-        let defines = defines.iter().map(|(name, value)| (name.clone(), secrets::mask(value))).collect();
+        let defines = defines.iter().map(|(name, value)| (name.clone(), secrets::mask_value(value))).collect();
         LastBuild {
             defines,
             targets: targets.to_vec(),

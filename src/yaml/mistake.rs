@@ -172,7 +172,9 @@ impl Sources {
             }
             _ => word_at(offset),
         };
-        let mut snippet = Snippet::source(text).path(name).annotation(AnnotationKind::Primary.span(span));
+        // A long line is shortened, which could leave a password without the URL that gives it away.
+        let mut snippet =
+            Snippet::source(secrets::blot(text)).path(name).annotation(AnnotationKind::Primary.span(span));
         if let Some(first) = details.first {
             snippet = snippet.annotation(
                 AnnotationKind::Context.span(word_at(parse::offset_of(text, first))).label("first given here"),
