@@ -125,7 +125,12 @@ impl ContainerEngine {
             Path::new("--iidfile"),
             &id_file,
         ]);
-        build = build.args(arguments.iter().map(|(name, value)| format!("--build-arg={name}={value}")));
+        for (name, value) in arguments {
+            build = match secrets::has_credentials(value) {
+                true => build.env(name, value).args([format!("--build-arg={name}")]),
+                false => build.args([format!("--build-arg={name}={value}")]),
+            };
+        }
         build = build.args((!network).then_some("--network=none"));
         // Either way, the proxies reach the build's commands, and neither the image nor its history.
         build = if self.is_podman {

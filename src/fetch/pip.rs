@@ -68,11 +68,16 @@ impl Fetcher<'_> {
         for package in &venv.packages {
             install = if is_local(package) {
                 install.args(wheels(&self.workspace.locate(package))?)
+            } else if secrets::has_credentials(package) {
+                // Every user of the machine can read a program's arguments.
+                install.input.extend(format!("{}\n", self.workspace.locate(package)).bytes());
+                install
             } else {
                 install.args([self.workspace.locate(package)])
             };
         }
-        self.runner.run(&install, Mode::Free).map_err(|error| {
+        let from_input = (!install.input.is_empty()).then_some("--requirement=/dev/stdin");
+        self.runner.run(&install.args(from_input), Mode::Free).map_err(|error| {
             match (error.is::<CommandFailed>(), self.offline, pinned) {
                 (true, true, _) => {
                     anyhow!("{error}; with --offline pip may not ask an index, so run `kiln fetch` once without it")

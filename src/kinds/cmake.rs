@@ -3,7 +3,8 @@
 use super::run::script_step;
 use super::{Draft, Inside, require};
 use crate::expr::ScriptField;
-use crate::model::plan::{Action, Commands, Parallelism, Role, Step, result_path, work_path};
+use crate::model::plan::{Action, Commands, Env, PROJECT, Parallelism, Role, Step, result_path, work_path};
+use crate::model::secrets;
 use crate::yaml::{Mistake, Yaml};
 use serde::Deserialize;
 use std::collections::BTreeMap;
@@ -115,6 +116,7 @@ pub(super) fn plan(yaml: &Yaml, draft: &mut Draft) -> Result<Action, Mistake> {
         format!("-DCMAKE_INSTALL_PREFIX={}", result_path(draft.name)),
         format!("-DCMAKE_PROJECT_INCLUDE={work}/project.cmake"),
     ]);
+    let (mut defaults, mut env) = (DEFAULTS.to_owned(), Env::new());
     for (name, value) in &options {
         let variable = name.split(':').next().unwrap_or_default();
         require(
@@ -127,12 +129,20 @@ pub(super) fn plan(yaml: &Yaml, draft: &mut Draft) -> Result<Action, Mistake> {
             name,
             "kiln sets CMAKE_INSTALL_PREFIX to the node's result; remove this option",
         )?;
+        // Every user of the machine can read a program's arguments.
+        if secrets::has_credentials(value) && !value.contains(PROJECT) {
+            let (holder, kind) = (format!("KILN_OPTION_{}", env.len()), name.split(':').nth(1).unwrap_or("STRING"));
+            defaults += &format!("set([[{variable}]] \"$ENV{{{holder}}}\" CACHE {kind} \"\" FORCE)\n");
+            env.insert(holder, value.clone());
+            continue;
+        }
         arguments.push(format!(
             "-D{}={value}",
             if variable == "CMAKE_PROJECT_INCLUDE" { "KILN_PROJECT_INCLUDE" } else { name }
         ));
     }
     let configure = Step {
+        env,
         makes: vec![format!("{build}/CMakeCache.txt")],
         // Otherwise they would look older than `CMakeLists.txt`, and the build would configure once more.
         renews: [".ninja", "/Makefile", "/cmake.check_cache", "/CMakeCache.txt"].map(str::to_owned).into(),
@@ -167,7 +177,7 @@ pub(super) fn plan(yaml: &Yaml, draft: &mut Draft) -> Result<Action, Mistake> {
         ..script_step("the `after` script", script)
     }));
 
-    let files = [("defaults.cmake", DEFAULTS), ("project.cmake", PROJECT_INCLUDE)]
+    let files = [("defaults.cmake", defaults.as_str()), ("project.cmake", PROJECT_INCLUDE)]
         .map(|(name, text)| (name.to_owned(), text.to_owned()));
     Ok(Action::Commands(Commands { files: files.into(), steps, is_incremental: true, relative_rpaths: true }))
 }
