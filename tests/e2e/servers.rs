@@ -15,6 +15,7 @@ pub(crate) struct Request {
 
 pub(crate) enum Reply {
     Body(Vec<u8>),
+    Json(serde_json::Value),
     Status(u16),
     /// Promises all of it, and sends half.
     Truncated(Vec<u8>),
@@ -65,14 +66,17 @@ fn serve(mut stream: TcpStream, requests: &Mutex<Vec<Request>>, answer: &dyn Fn(
     };
     reader.read_exact(&mut request.body).ok()?;
     requests.lock().unwrap().push(request.clone());
-    let (status, length, body) = match answer(&request) {
+    let reply = answer(&request);
+    let kind = if matches!(reply, Reply::Json(_)) { "Content-Type: application/json\r\n" } else { "" };
+    let (status, length, body) = match reply {
+        Reply::Json(value) => (200, value.to_string().len(), value.to_string().into()),
         Reply::Body(body) => (200, body.len(), body),
         Reply::Status(status) => (status, 0, Vec::new()),
         Reply::Truncated(body) => (200, body.len(), body[..body.len() / 2].to_vec()),
         Reply::Silence => return reader.read_to_end(&mut Vec::new()).ok().map(drop),
     };
     let challenge = if status == 401 { "WWW-Authenticate: Basic realm=\"test\"\r\n" } else { "" };
-    write!(stream, "HTTP/1.1 {status} Mock\r\nContent-Length: {length}\r\n{challenge}Connection: close\r\n\r\n")
+    write!(stream, "HTTP/1.1 {status} Mock\r\nContent-Length: {length}\r\n{kind}{challenge}Connection: close\r\n\r\n")
         .ok()?;
     stream.write_all(if request.method == "HEAD" { &[] } else { &body }).ok()
 }
