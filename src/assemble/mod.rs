@@ -4,6 +4,9 @@ mod copy;
 mod links;
 mod patch;
 mod wheel;
+mod wheel_binary;
+mod wheel_platform;
+mod wheel_python;
 mod wheel_tag;
 
 use crate::exec::Runner;

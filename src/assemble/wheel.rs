@@ -1,7 +1,8 @@
 //! `wheel`: packs a tree as the wheel specification says, into the same bytes every time.
 
 use super::Assembler;
-use super::wheel_tag::{self, Binary};
+use super::wheel_binary::Binary;
+use super::wheel_tag;
 use crate::model::plan::Wheel;
 use crate::model::{Bytes, Entry, File, Item};
 use crate::workspace::elf;
@@ -9,6 +10,7 @@ use crate::{disk, parallel};
 use anyhow::{Context, Result, bail};
 use base64::Engine;
 use sha2::{Digest, Sha256};
+use std::collections::BTreeSet;
 use std::io::{BufReader, BufWriter, Seek, Write};
 use std::path::Path;
 use zip::write::SimpleFileOptions;
@@ -98,7 +100,7 @@ impl Assembler<'_> {
         let packed: Vec<Packed> = parallel::map::<_, _, Result<_>>(&batches, 2, |batch| self.pack(batch))?;
         let binaries: Vec<&Binary> = packed.iter().flat_map(|batch| &batch.2).collect();
         let paths: Vec<&str> = files.iter().map(|(path, _)| *path).collect();
-        let (tag, warning) = wheel_tag::judge(wheel.tag.as_deref(), &binaries, &paths)?;
+        let (tag, warning) = wheel_tag::judge(wheel, &binaries, &paths)?;
         warning.inspect(|text| self.runner.log.note(text));
         let is_pure = binaries.is_empty() && tag.ends_with("-any");
 
@@ -147,11 +149,23 @@ impl Assembler<'_> {
     }
 }
 
+/// Each NAME of `extra == "NAME"` in a requirement's marker.
+fn extras_in(requirement: &str) -> impl Iterator<Item = &str> {
+    let marker = requirement.split_once(';').unwrap_or_default().1;
+    marker.match_indices("extra").filter_map(|(at, word)| {
+        let quoted = marker[at + word.len()..].trim_start().strip_prefix("==")?.trim_start();
+        quoted.strip_prefix(['"', '\''])?.split(['"', '\'']).next()
+    })
+}
+
 /// The files of `.dist-info`, but for RECORD.
 fn metadata(wheel: &Wheel, tag: &str, is_pure: bool) -> Vec<(&'static str, String)> {
     let mut about = format!("Metadata-Version: 2.1\nName: {}\nVersion: {}\n", wheel.name, wheel.version);
     about.extend(wheel.summary.iter().map(|summary| format!("Summary: {summary}\n")));
     about.extend(wheel.requires_python.iter().map(|versions| format!("Requires-Python: {versions}\n")));
+    // pip installs nothing for an extra that is not declared.
+    let extras: BTreeSet<&str> = wheel.requires.iter().flat_map(|requirement| extras_in(requirement)).collect();
+    about.extend(extras.iter().map(|extra| format!("Provides-Extra: {extra}\n")));
     about.extend(wheel.requires.iter().map(|requirement| format!("Requires-Dist: {requirement}\n")));
 
     let mut format = format!("Wheel-Version: 1.0\nGenerator: kiln\nRoot-Is-Purelib: {is_pure}\n");

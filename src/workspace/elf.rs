@@ -66,3 +66,63 @@ pub fn needed_versions(bytes: &[u8]) -> Vec<String> {
     }
     versions
 }
+
+/// The data of each section that is compressed, as debug information is with `-gz`. None unless it is an ELF file.
+pub fn compressed_sections(bytes: &[u8]) -> Vec<&[u8]> {
+    use goblin::elf::section_header::{SHF_COMPRESSED, SectionHeader};
+    let find = || {
+        let header = bytes.starts_with(MAGIC).then(|| Elf::parse_header(bytes).ok())??;
+        let context = Ctx::new(header.container().ok()?, header.endianness().ok()?);
+        let sections = SectionHeader::parse(bytes, header.e_shoff as usize, header.e_shnum.into(), context).ok()?;
+        let compressed = sections.iter().filter(|section| section.sh_flags & u64::from(SHF_COMPRESSED) != 0);
+        // The data follows a header that gives the method and the full size.
+        let skipped = if context.is_big() { 24 } else { 12 };
+        Some(compressed.filter_map(|section| bytes.get(section.file_range()?)?.get(skipped..)).collect())
+    };
+    find().unwrap_or_default()
+}
+
+/// What a file asks of the processor, and the symbols that it shares with other files.
+#[derive(Debug, Default)]
+pub struct Interface {
+    pub is_64_bit: bool,
+    pub is_little_endian: bool,
+    /// Its header names no other system than Linux.
+    pub is_for_linux: bool,
+    /// The header's flags, whose meaning depends on the machine.
+    pub flags: u32,
+    /// It is marked as needing x86-64-v2 or later.
+    pub needs_later_x86: bool,
+    /// The symbols that it cannot be loaded without, and those that it defines.
+    pub imports: Vec<String>,
+    pub exports: Vec<String>,
+}
+
+/// Only the symbols that are `wanted` are listed.
+pub fn interface(bytes: &[u8], wanted: impl Fn(&str) -> bool) -> Option<Interface> {
+    use goblin::elf::header::{EI_OSABI, ELFOSABI_GNU, ELFOSABI_NONE};
+    /// The type and size of the property `GNU_PROPERTY_X86_ISA_1_NEEDED`. Its lowest bit is the baseline.
+    const ISA_NEEDED: [u8; 8] = [0x02, 0x80, 0x00, 0xc0, 4, 0, 0, 0];
+    let header = Elf::parse_header(bytes).ok()?;
+    let mut interface = Interface {
+        is_64_bit: header.container().ok()?.is_big(),
+        is_little_endian: header.endianness().ok()?.is_little(),
+        is_for_linux: matches!(header.e_ident[EI_OSABI], ELFOSABI_NONE | ELFOSABI_GNU),
+        flags: header.e_flags,
+        ..Interface::default()
+    };
+    let Ok(elf) = Elf::parse(bytes) else { return Some(interface) };
+    for symbol in &elf.dynsyms {
+        let Some(name) = elf.dynstrtab.get_at(symbol.st_name).filter(|name| wanted(name)) else { continue };
+        match symbol.st_shndx {
+            0 if symbol.st_bind() == goblin::elf::sym::STB_WEAK => {}
+            0 => interface.imports.push(name.to_owned()),
+            _ => interface.exports.push(name.to_owned()),
+        }
+    }
+    let notes = elf.iter_note_headers(bytes).into_iter().flatten().map_while(Result::ok);
+    interface.needs_later_x86 = notes.filter(|note| (note.name, note.n_type) == ("GNU", 5)).any(|note| {
+        note.desc.as_chunks::<8>().0.array_windows().any(|[kind, levels]| *kind == ISA_NEEDED && levels[0] > 1)
+    });
+    Some(interface)
+}

@@ -79,3 +79,98 @@ fn a_library_that_points_outside_is_refused() {
     project.sh("ln -sf @ROOT@/libx.so package/bridge/liby.so");
     project.fails("").says("the link bridge/liby.so points outside");
 }
+
+/// Compiles C code into the package, as its only binary.
+fn with_binary(fields: &str, name: &str, code: &str, flags: &str) -> Project {
+    let project = project(fields);
+    project.write("../m.c", code).sh(&format!("cc -shared -fPIC ../m.c {flags} -o package/bridge/{name}"));
+    project
+}
+
+/// The tag, with `ARCH` for this machine's processor.
+#[track_caller]
+fn tag_of(project: &Project) -> String {
+    project.build("");
+    project.names("out/w")[0]
+        .replace("my_bridge_x-1.0rc1-", "")
+        .replace(std::env::consts::ARCH, "ARCH")
+        .replace(".whl", "")
+}
+
+fn asking(tag: &str) -> String {
+    format!(", tag: {}", tag.replace("ARCH", std::env::consts::ARCH))
+}
+
+#[test]
+fn the_python_tag_is_never_a_guess() {
+    let code = "void *PyType_GetName(void *); void *PyInit_m(void) { return PyType_GetName(0); }";
+    let module = |fields: &str, name| with_binary(fields, name, code, "");
+    module("", "m.abi3.so").fails("").says("set `requires_python`");
+    module(", requires_python: '>=3.9'", "m.abi3.so").fails("").says("uses PyType_GetName, which needs Python 3.11");
+    assert_eq!(tag_of(&module(", requires_python: '>=3.11,<4'", "m.abi3.so")), "cp311-abi3-manylinux_2_17_ARCH");
+    with_binary(&asking("cp311-abi3-linux_ARCH"), "m.abi3.so", &code.replace("PyType_GetName", "_PyType_Lookup"), "")
+        .fails("")
+        .says("not in the stable ABI");
+    module("", "m.so").fails("").says("bridge/m.so is built for one Python");
+    let exact = "m.cpython-311-x86_64-linux-gnu.so";
+    for (name, untrue, right) in [
+        ("m.so", "py3-none", "cp311-cp311"),
+        ("m.abi3.so", "cp38-abi3", "cp312-abi3"),
+        ("m.abi3.so", "py3-none", "cp311-cp311"),
+        (exact, "cp312-cp312", "cp311-cp311"),
+        (exact, "cp311-abi3", "cp311-none"),
+        (exact, "cp311.cp312-cp311.cp312", "cp311-cp311"),
+    ] {
+        module(&asking(&format!("{untrue}-linux_ARCH")), name).fails("").says("is not true");
+        assert_eq!(tag_of(&module(&asking(&format!("{right}-linux_ARCH")), name)), format!("{right}-linux_ARCH"));
+    }
+    let mixed = module("", exact);
+    mixed.sh(&format!("cd package/bridge; cp {exact} m.cpython-312-x86_64-linux-gnu.so"));
+    assert_eq!(tag_of(&mixed), "cp311.cp312-cp311.cp312-manylinux_2_17_ARCH");
+    mixed.sh("cd package/bridge; mv m.cpython-312-x86_64-linux-gnu.so n.cpython-312-x86_64-linux-gnu.so");
+    mixed.fails("").says("build all its modules for one Python");
+}
+
+#[test]
+fn every_symbol_version_counts_for_manylinux() {
+    let zlib = with_binary("", "libx.so", "long crc32_z(); long f(void) { return crc32_z(); }", "-lz");
+    assert_eq!(tag_of(&zlib), "py3-none-manylinux_2_27_ARCH");
+    // Links against a stand-in for a system library, which has one symbol of this version.
+    let needing = |fields: &str, library: &str, version: &str| {
+        let project = project(fields);
+        project.write("../versions", &format!("{version} {{ g; }};")).sh(&format!(
+            "echo 'void g(void) {{}}' | cc -shared -nostdlib -xc - -Wl,-soname,{library},--version-script=../versions -o ../lib.so
+            echo 'void g(void); void f(void) {{ g(); }}' | cc -shared -nostdlib -fPIC -xc - -xnone ../lib.so -o package/bridge/libx.so"
+        ));
+        project
+    };
+    for (library, version, platform) in [
+        ("libgcc_s.so.1", "GCC_12.0.0", "manylinux_2_35"),
+        ("libatomic.so.1", "LIBATOMIC_1.2", "manylinux_2_24"),
+        ("libstdc++.so.6", "CXXABI_FLOAT128", "manylinux_2_24"),
+        ("libstdc++.so.6", "GLIBCXX_3.4.34", "linux"),
+        ("libc.so.6", "GLIBC_PRIVATE", "linux"),
+        ("libother.so", "OTHER_1", "linux"),
+    ] {
+        assert_eq!(tag_of(&needing("", library, version)), format!("py3-none-{platform}_ARCH"));
+        needing(&asking("py3-none-manylinux2014_ARCH"), library, version).fails("").says("is not true");
+    }
+    for platform in ["manylinux1_ARCH", "musllinux_1_2_ARCH", "macosx_11_0_ARCH", "linux_ARCH.any"] {
+        needing(&asking(&format!("py3-none-{platform}")), "libc.so.6", "GLIBC_2.7").fails("").says("is not true");
+    }
+}
+
+#[test]
+fn a_binary_for_another_machine_is_not_for_any() {
+    let for_machine = |fields: &str, machine: u8| {
+        let project = with_binary(fields, "libx.so", "", "-nostdlib");
+        project.sh(&format!("printf '\\x{machine:02x}' | dd of=package/bridge/libx.so bs=1 seek=18 conv=notrunc"));
+        project
+    };
+    let (mips, cuda, riscv) = (8, 190, 243);
+    for_machine("", mips).fails("").says("a platform that kiln does not know");
+    for_machine(&asking("py3-none-any"), mips).fails("").says("is not true");
+    assert_eq!(tag_of(&for_machine(&asking("py3-none-linux_mips64"), mips)), "py3-none-linux_mips64");
+    assert_eq!(tag_of(&for_machine("", riscv)), "py3-none-manylinux_2_31_riscv64");
+    assert_eq!(tag_of(&for_machine("", cuda)), "py3-none-any");
+}
