@@ -166,6 +166,7 @@ impl Workspace {
                         let traces = self.relocator.examine(name, &content);
                         (pointers.ties, pointers.results) = (traces.ties || traces.neutral.is_some(), traces.results);
                     }
+                    self.search_packed(name, &content, inspect, &mut pointers)?;
                 }
                 let place = writer.put_large(digest, stat.stamp.size, path)?;
                 return Ok((describe(digest, stat.stamp.size, place, false, pointers), None));
@@ -180,6 +181,7 @@ impl Workspace {
         if inspect.made_here {
             let Traces { neutral: text, results, ties } = self.relocator.examine(name, &content);
             (neutral, pointers) = (text, Pointers { results, ties, origin_paths: origin_paths(&content) });
+            self.search_packed(name, &content, inspect, &mut pointers)?;
         }
         let stored = neutral.as_deref().unwrap_or(&content);
         let digest = Digest::of(stored);

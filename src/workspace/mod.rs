@@ -16,6 +16,7 @@ mod hashes;
 mod inputs;
 mod ledger;
 mod mirror;
+mod packed;
 mod relocate;
 mod results;
 mod stamp;

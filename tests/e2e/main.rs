@@ -21,6 +21,7 @@ mod keys;
 mod mistakes;
 mod nginx;
 mod ovtf;
+mod packed;
 mod patches;
 mod processes;
 mod python;
