@@ -3,7 +3,7 @@
 use super::job::{Attempt, Job};
 use super::site::Site;
 use crate::exec::container::{Contained, ContainerEngine};
-use crate::fetch::{Subject, image};
+use crate::fetch::Subject;
 use crate::model::plan::{Container, Image, Step};
 use crate::model::{Item, Pattern};
 use crate::workspace::Captured;
@@ -27,12 +27,8 @@ impl Attempt<'_> {
         let engine = ContainerEngine::find()?;
         let (work, source) = (workspace.work_folder(&node.name), self.source()?.expect("an image node has a source"));
         work.wipe(true)?;
-        let text = pass.build_file(plan, &image.file)?;
-        let exact = image::bases(&text, &image.args)
-            .into_iter()
-            .map(|base| self.outside_image(&base.name, &work.path).map(|exact| (base, exact)));
         let file = work.path.join("Dockerfile");
-        fs_err::write(&file, image::with_exact_bases(&text, &exact.collect::<Result<Vec<_>>>()?))?;
+        fs_err::write(&file, pass.build_file(plan, image)?.pinned(|name| self.outside_image(name, &work.path))?)?;
         let copy = work.place_source(source.digest, &source.tree, false, pass.engine.store)?;
         let arguments: Vec<_> =
             image.args.iter().map(|(name, value)| (name.clone(), workspace.locate(value))).collect();

@@ -2,7 +2,7 @@
 
 use super::pass::Pass;
 use crate::fetch::{Pin, Subject, image};
-use crate::model::plan::{Action, Container, Plan, Source};
+use crate::model::plan::{Action, Container, Image, Plan, Source};
 use crate::model::{Dependency, Description, Digest, Folder, Map, MissingInput, Node, NodeId, Role, Tree, without_bom};
 use crate::parallel;
 use crate::workspace::{Scan, Workspace};
@@ -102,10 +102,7 @@ impl Pass<'_> {
         }
         let plan = node.plan();
         let images = match (&plan.action, &plan.container) {
-            (Action::Image(image), _) => image::bases(&self.build_file(&plan, &image.file)?, &image.args)
-                .into_iter()
-                .map(|base| base.name)
-                .collect(),
+            (Action::Image(image), _) => self.build_file(&plan, image)?.images().map(String::from).collect(),
             (_, Some(Container::Image(name))) => vec![name.clone()],
             _ => Vec::new(),
         };
@@ -119,8 +116,8 @@ impl Pass<'_> {
             .collect()
     }
 
-    /// The text of an `image` node's build file.
-    pub(super) fn build_file(&self, plan: &Plan, file: &str) -> Result<String> {
+    /// An `image` node's build file.
+    pub(super) fn build_file(&self, plan: &Plan, Image { file, args }: &Image) -> Result<image::BuildFile> {
         let source = plan.source.as_ref().expect("an image node has a source");
         let bytes = match (source, Folder::of(source)) {
             (Source::Node(name), _) => self.read_file(self.find(name).expect("a source is a node"), file, 1 << 20),
@@ -128,8 +125,9 @@ impl Pass<'_> {
                 Ok(fs_err::read(self.engine.workspace.folder_path(&folder.expect("it is no node"))?.join(file))?)
             }
         };
-        Ok(String::from_utf8_lossy(without_bom(&bytes.with_context(|| format!("cannot read the build file {file}"))?))
-            .into_owned())
+        let parse =
+            |bytes: Vec<u8>| image::BuildFile::parse(String::from_utf8_lossy(without_bom(&bytes)).into_owned(), args);
+        bytes.and_then(parse).with_context(|| format!("cannot read the build file {file}"))
     }
 
     /// The node's dependencies must be settled. Pins that are missing are left out.

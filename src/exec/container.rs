@@ -131,9 +131,9 @@ impl ContainerEngine {
         build = if self.is_podman {
             // Podman writes a random id into Docker's format, so that is used only for what the other cannot say.
             let instructions = fs_err::read_to_string(file)?.to_uppercase();
-            let needs_docker_format = instructions.lines().any(|line| {
-                ["SHELL ", "HEALTHCHECK ", "ONBUILD "].iter().any(|word| line.trim_start().starts_with(word))
-            });
+            let needs_docker_format = instructions
+                .lines()
+                .any(|line| matches!(line.split_whitespace().next(), Some("SHELL" | "HEALTHCHECK" | "ONBUILD")));
             let format = if needs_docker_format { "--format=docker" } else { "--format=oci" };
             build.args(["--timestamp=0", "--layers=false", format, &format!("--http-proxy={network}")])
         } else {

@@ -8,6 +8,7 @@ mod git;
 mod git_mirror;
 mod http;
 pub mod image;
+mod image_words;
 mod lock;
 mod pip;
 

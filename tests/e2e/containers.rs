@@ -113,3 +113,52 @@ fn a_stopped_node_leaves_no_container_and_no_engine_is_an_error() {
         .fails("")
         .says("no container engine works here (docker: Cannot connect to the Docker daemon)");
 }
+
+fn pinned_images(project: &Project) -> String {
+    project.sh("sed -n 's/^  \\(.*\\): sha256:.*/\\1/p' kiln.lock | xargs")
+}
+
+#[test]
+fn every_image_that_a_build_file_takes_is_pinned() {
+    let project = Project::new(
+        "nodes:\n  image: {source: ./context, image: {}}\n  inside: {container: image, run: 'cat /copied /mounted > \"$out/f\"'}",
+    );
+    let project = with_podman(project, "base", &[]);
+    let release = |text: &str| {
+        project.write("../base/release", text);
+        ["copied", "mounted"].iter().for_each(|name| import_base(&project, name));
+    };
+    release("1");
+    let lines = [
+        "# escape=`",
+        "ARG HOST=localhost NAME=base",
+        "FROM\t${HOST}/${NAME} AS base-linux",
+        "FROM localhost/absent AS base-windows",
+        "FROM `\r\n  base-${TARGETOS}",
+        "COPY --from=localhost/copied /release /copied",
+        "RUN --mount=type=bind,from=localhost/mounted,target=/m cp /m/release /mounted",
+    ];
+    project.write("context/Dockerfile", &lines.join("\r\n")).build("");
+    assert_eq!(pinned_images(&project), "localhost/base localhost/copied localhost/mounted");
+    release("2");
+    project.build("--locked --cache-dir ../fresh").ran("image inside");
+    assert_eq!(project.read("out/inside/f"), "11");
+    project.kiln("update").exits(0);
+    project.build("").ran("image inside");
+    assert_eq!(project.read("out/inside/f"), "22");
+}
+
+/// `update` pins without building, so this holds for an engine that is too old for here-documents too.
+#[test]
+fn a_here_document_names_no_image() {
+    let architecture = if std::env::consts::ARCH == "x86_64" { "amd64" } else { "arm64" };
+    let name = format!("base-{architecture}");
+    let project = with_podman(Project::new("nodes: {image: {source: ./context, image: {}}}"), &name, &[]);
+    project.write(
+        "context/Dockerfile",
+        "FROM localhost/base-$TARGETARCH\nRUN python3 <<END\nfrom pathlib import Path\nEND\n",
+    );
+    project.kiln("update").exits(0);
+    assert_eq!(pinned_images(&project), format!("localhost/{name}"));
+    project.edit("context/Dockerfile", "\nEND", "").fails("").says("no line `END` ends the here-document after line 2");
+}
