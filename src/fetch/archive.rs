@@ -1,17 +1,50 @@
 //! Unpacks tar and zip archives, and lets nothing in them land outside the target.
 
+use super::tar_reader::{self, Member};
 use crate::disk;
 use crate::model::plan::Download;
 use crate::model::{Bytes, Set};
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use std::io::{BufReader, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 const ARCHIVE_ENDINGS: &[&str] =
     &[".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".tbz2", ".tbz", ".tar.zst", ".tzst", ".zip"];
-/// Zip files that are used as they are.
-const PACKAGE_ENDINGS: &[&str] = &[".whl", ".jar", ".war", ".aar", ".egg", ".nupkg"];
+/// Endings that do not say what is inside: of compressed files, and of a server's scripts.
+const OPEN_ENDINGS: &[&str] =
+    &["gz", "gzip", "xz", "bz2", "tb2", "zst", "zstd", "php", "cgi", "asp", "aspx", "ashx", "jsp", "do"];
+/// Words that end a version after a dot, as in `2.x` and `1.0.rc1`.
+const VERSION_WORDS: &[&str] = &["x", "v", "m", "alpha", "beta", "pre", "rc", "dev", "post", "final", "ga", "release"];
+
+/// What becomes of a download. Its name decides, since many formats are zip or tar files inside.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Handling {
+    Keep,
+    Unpack,
+    /// The name does not say, so it is unpacked if it is an archive.
+    ByContent,
+}
+
+pub(super) fn handling(name: &str, download: &Download) -> Handling {
+    let name = name.to_ascii_lowercase();
+    match ending(&name) {
+        _ if download.file.is_some() => Handling::Keep,
+        _ if download.unpack || ARCHIVE_ENDINGS.iter().any(|ending| name.ends_with(ending)) => Handling::Unpack,
+        Some(ending) if download.strip == 0 && !OPEN_ENDINGS.contains(&ending) => Handling::Keep,
+        _ => Handling::ByContent,
+    }
+}
+
+/// What follows the last dot, unless that is part of a version.
+fn ending(name: &str) -> Option<&str> {
+    let (stem, ending) = name.rsplit_once('.')?;
+    let is_digit = |c: char| c.is_ascii_digit();
+    let is_version = stem.ends_with(is_digit)
+        && (ending.starts_with(is_digit) || VERSION_WORDS.contains(&ending.trim_end_matches(is_digit)));
+    let is_word = ending.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') && !ending.chars().all(is_digit);
+    (is_word && !is_version).then_some(ending)
+}
 
 /// Unpacks `file` into `target` if it is an archive, and moves it there if it is not.
 pub(super) fn place(
@@ -21,17 +54,16 @@ pub(super) fn place(
     target: &Path,
     check: &dyn Fn() -> Result<()>,
 ) -> Result<()> {
-    let ends_with = |endings: &[&str]| endings.iter().any(|ending| name.to_ascii_lowercase().ends_with(ending));
     let mut unpacker = Unpacker { target, strip: download.strip, links: Set::default(), placed: 0, check };
-    let is_wanted_whole = download.file.is_some() || (ends_with(PACKAGE_ENDINGS) && download.strip == 0);
-    let unpacked = match head(fs_err::File::open(file)?) {
-        _ if is_wanted_whole => None,
-        start if start.starts_with(b"PK") => Some(unpacker.zip(file)),
-        _ if infer::archive::is_tar(&head(decompressed(file)?)) || ends_with(ARCHIVE_ENDINGS) => {
-            Some(unpacker.tar(file))
-        }
-        _ if download.strip > 0 => bail!("`strip` is set, but {name} is not a tar or zip archive"),
-        _ => None,
+    let unpacked = match handling(name, download) {
+        Handling::Keep => None,
+        _ if is_zip(&head(fs_err::File::open(file)?)) => Some(unpacker.zip(file)),
+        _ if tar_reader::is_header(&head(decompressed(file)?)) => Some(unpacker.tar(file)),
+        // A zip file is found from its end, so a program may stand before it.
+        Handling::Unpack if download.unpack || name.to_ascii_lowercase().ends_with(".zip") => Some(unpacker.zip(file)),
+        Handling::Unpack => Some(unpacker.tar(file)),
+        Handling::ByContent if download.strip > 0 => bail!("`strip` is set, but {name} is not a tar or zip archive"),
+        Handling::ByContent => None,
     };
     let Some(unpacked) = unpacked else {
         let path = target.join(download.file.as_deref().unwrap_or(name));
@@ -44,6 +76,17 @@ pub(super) fn place(
     Ok(())
 }
 
+/// Whether a file is a tar archive that only a full reading of pax records gets right.
+pub(super) fn is_intricate_tar(file: &Path) -> bool {
+    let Ok(stream) = decompressed(file) else { return false };
+    tar_reader::read(&mut BufReader::new(stream), |_, _| Ok(())).is_ok_and(|is_plain| !is_plain)
+}
+
+/// It starts with a member, with the end of an empty archive, or with the mark of a split one.
+fn is_zip(start: &[u8]) -> bool {
+    [&b"PK\x03\x04"[..], b"PK\x05\x06", b"PK\x07\x08", b"PK00PK\x03\x04"].iter().any(|magic| start.starts_with(magic))
+}
+
 fn head(reader: impl Read) -> Vec<u8> {
     let mut head = Vec::new();
     // A damaged stream is reported when it is unpacked.
@@ -54,23 +97,14 @@ fn head(reader: impl Read) -> Vec<u8> {
 fn decompressed(path: &Path) -> Result<Box<dyn Read>> {
     let file = BufReader::with_capacity(disk::CHUNK, fs_err::File::open(path)?);
     Ok(match head(fs_err::File::open(path)?) {
+        // The name of a plain archive's first member may start like a compressed stream.
+        start if tar_reader::is_header(&start) => Box::new(file),
         start if infer::archive::is_gz(&start) => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
         start if infer::archive::is_xz(&start) => Box::new(liblzma::bufread::XzDecoder::new_multi_decoder(file)),
         start if infer::archive::is_bz2(&start) => Box::new(bzip2::bufread::MultiBzDecoder::new(file)),
         start if infer::archive::is_zst(&start) => Box::new(zstd::Decoder::with_buffer(file)?),
         _ => Box::new(file),
     })
-}
-
-enum Member<'a> {
-    Folder,
-    File {
-        content: &'a mut dyn Read,
-        executable: bool,
-    },
-    Link(Vec<u8>),
-    /// Another name for an earlier file.
-    Copy(Vec<u8>),
 }
 
 struct Unpacker<'a> {
@@ -83,31 +117,10 @@ struct Unpacker<'a> {
 
 impl Unpacker<'_> {
     fn tar(&mut self, file: &Path) -> Result<()> {
-        let mut archive = tar::Archive::new(BufReader::with_capacity(disk::CHUNK, decompressed(file)?));
-        for entry in archive.entries()? {
-            let mut entry = entry.map_err(|error| {
-                anyhow!(
-                    "it is damaged, or no archive at all ({})",
-                    error.to_string().escape_debug().take(80).collect::<String>()
-                )
-            })?;
-            let (name, link) =
-                (entry.path_bytes().into_owned(), entry.link_name_bytes().unwrap_or_default().into_owned());
-            let (kind, executable) = (entry.header().entry_type(), entry.header().mode().unwrap_or(0) & 0o100 != 0);
-            let member = match kind {
-                _ if kind.is_pax_global_extensions() => continue,
-                _ if kind.is_dir() || (kind.is_file() && name.ends_with(b"/")) => Member::Folder,
-                _ if kind.is_symlink() => Member::Link(link),
-                _ if kind.is_hard_link() => Member::Copy(link),
-                _ if kind.is_file() || kind.is_contiguous() || kind.is_gnu_sparse() => {
-                    Member::File { content: &mut entry, executable }
-                }
-                _ => bail!("{} is a device or a pipe", Bytes(name)),
-            };
-            self.add(&name, member)?;
-        }
+        let mut stream = BufReader::with_capacity(disk::CHUNK, decompressed(file)?);
+        tar_reader::read(&mut stream, |name, member| self.add(name, member))?;
         // The checksum of the compressed stream comes after the archive's end.
-        Ok(std::io::copy(&mut archive.into_inner(), &mut std::io::sink()).map(drop)?)
+        Ok(std::io::copy(&mut stream, &mut std::io::sink()).map(drop)?)
     }
 
     fn zip(&mut self, file: &Path) -> Result<()> {

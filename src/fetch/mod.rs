@@ -11,6 +11,7 @@ pub mod image;
 mod image_words;
 mod lock;
 mod pip;
+mod tar_reader;
 
 pub use git_mirror::plain_git;
 pub use http::netrc_login;

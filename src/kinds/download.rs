@@ -17,10 +17,13 @@ pub(super) struct Fields {
     strip: usize,
     /// Keep the download as it is, under this name.
     file: Option<Inside>,
+    /// Unpack it whatever its name ends with.
+    #[serde(default)]
+    unpack: bool,
 }
 
 pub(super) fn plan(yaml: &Yaml, draft: &mut Draft) -> Result<Action, Mistake> {
-    let Fields { url, sha256, strip, file } = yaml.long_form("url").decode()?;
+    let Fields { url, sha256, strip, file, unpack } = yaml.long_form("url").decode()?;
     require(!url.is_empty() && url.iter().all(|url| !url.is_empty()), "url", "`url` is empty")?;
     for (scheme, _) in url.iter().filter_map(|url| url.split_once("://")) {
         require(
@@ -36,10 +39,10 @@ pub(super) fn plan(yaml: &Yaml, draft: &mut Draft) -> Result<Action, Mistake> {
         "`sha256` must be 64 hexadecimal digits",
     )?;
     require(
-        file.iter().all(|Inside(name)| !name.is_empty() && strip == 0),
+        file.iter().all(|Inside(name)| !name.is_empty() && strip == 0 && !unpack),
         "file",
-        "`file` needs a name, and does not go with `strip`",
+        "`file` needs a name, and does not go with `strip` or `unpack`",
     )?;
     let urls = url.iter().map(|url| draft.surroundings.relative(url)).collect();
-    Ok(Action::Download(Download { urls, sha256, strip, file: file.map(|Inside(name)| name) }))
+    Ok(Action::Download(Download { urls, sha256, strip, file: file.map(|Inside(name)| name), unpack }))
 }

@@ -232,6 +232,8 @@ sparse! {
         pub strip: usize,
         /// Keep the file as it is, under this name.
         pub file: Option<String>,
+        /// Unpack it whatever its name ends with.
+        pub unpack: bool,
     }
 }
 
