@@ -114,6 +114,9 @@ impl Pass<'_> {
                 if is_renewed { "its pin is being updated" } else { "it is not pinned in kiln.lock yet" }.to_owned(),
             ));
         }
+        if let Some(why) = self.replaced_file(id, &pins) {
+            return Ok(Decision::Run(why));
+        }
         if node.pinned && !self.nodes[id.index()].was_seen.swap(true, std::sync::atomic::Ordering::Relaxed) {
             self.mention_branch(id, &pins);
         }
@@ -151,6 +154,7 @@ impl Pass<'_> {
         }
         let is_untraced = self.is_untraced(id);
         let last = engine.last(&node.name).filter(|last| last.key == key && last.uncached.is_none());
+        let last = last.filter(|last| self.is_sound(id, key, &last.record, None));
         if let Some(last) = last.as_ref().filter(|last| engine.holds(&last.record, is_untraced)) {
             self.settle(id, key, &last.record);
             // Once a day is enough to keep it from being the least recently used.
@@ -161,6 +165,7 @@ impl Pass<'_> {
             return Ok(true);
         }
         let mut records = engine.store.entry(key).records;
+        records.retain(|record| self.is_sound(id, key, record, None));
         if records.len() > 1 {
             let placed = engine.workspace.last_placed(&node.name);
             records.sort_by_key(|record| Some(record.result) != placed);

@@ -22,6 +22,7 @@ mod schedule;
 mod shared;
 mod shell;
 mod site;
+mod sources;
 mod steps;
 mod summary;
 mod supersets;

@@ -4,9 +4,9 @@ use super::job::{Attempt, Job};
 use super::present::link_digest;
 use super::site::Site;
 use crate::assemble::Assembler;
-use crate::fetch::{Fetcher, Pin, Subject, finish_venv};
+use crate::fetch::{Fetcher, Offers, Pin, Subject, finish_venv};
 use crate::model::plan::{Action, Git, Source, Step, Venv, Written, result_path};
-use crate::model::{Digest, Folder, Map, Tree};
+use crate::model::{Digest, Folder, Map, NodeId, Tree};
 use crate::workspace::{Captured, Inspect};
 use anyhow::Result;
 use std::collections::BTreeMap;
@@ -73,8 +73,11 @@ impl Attempt<'_> {
             Action::Write(files) => self.fill(true, |out| self.write_files(files, out)),
             Action::Git(git) => self.fill(false, |out| self.check_out(git, scratch, out)),
             Action::Download(download) => self
-                .fill(false, |out| self.set_pin(self.fetcher(scratch).download(download, self.pin().as_ref(), out)?)),
-            Action::Venv(venv) => self.fill(true, |out| self.make_venv(venv, scratch, out)),
+                .fill(false, |out| self.set_pin(self.fetcher(scratch).download(download, self.pin().as_ref(), out)?))
+                .and_then(|made| self.vouch_for(made)),
+            Action::Venv(venv) => {
+                self.fill(true, |out| self.make_venv(venv, scratch, out)).and_then(|made| self.vouch_for(made))
+            }
             Action::Commands(_) | Action::Compile(_) | Action::Image(_) | Action::Alias(_) => {
                 unreachable!("these have work folders of their own, or need none")
             }
@@ -203,6 +206,16 @@ impl Attempt<'_> {
         if venv.packages.is_empty() {
             return Ok(());
         }
-        self.set_pin(self.fetcher(scratch).install(venv, self.pin().as_ref(), site.environment, out)?)
+        let folder = |id: NodeId| out.with_file_name(&pass.graph[id].name);
+        let base_of = |&id: &NodeId| match pass.node(id).plan().action {
+            Action::Venv(Venv { base, .. }) => Some(pass.unaliased(pass.find(&base?)?)),
+            _ => None,
+        };
+        let bases: Vec<_> = std::iter::successors(base, base_of).map(folder).collect();
+        let offers = Offers::find(self.job.visible.iter().map(|&dep| (pass.graph[dep].name.clone(), folder(dep))))?;
+        let installed =
+            self.fetcher(scratch).install(venv, self.pin().as_ref(), &offers, site.environment, (out, &bases))?;
+        installed.unpinned.inspect(|package| self.spoil(format!("`{package}` has no commit or hash to pin")));
+        self.set_pin(installed.pin)
     }
 }

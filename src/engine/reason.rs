@@ -81,6 +81,9 @@ impl Pass<'_> {
             return said(&format!("its last result was not cached: {why}"));
         }
         let own = last.iter().filter(|last| last.key == key).map(|last| last.record.clone());
+        if engine.store.entry(key).records.iter().any(|record| !self.is_sound(id, key, record, None)) {
+            return said("its cached result comes from a kiln that misread its source");
+        }
         let offered = self.offered(id, key);
         let candidates = own
             .chain(engine.store.entry(key).records)

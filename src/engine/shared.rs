@@ -51,7 +51,9 @@ impl Pass<'_> {
             !engine.lost.lock().unwrap().contains(&record.result) && engine.holds(record, self.is_untraced(id))
         };
         let entry = look_up(remote, key);
-        let Some(record) = entry.offers.iter().map(|offer| &offer.record).find(is_usable) else { return Ok(false) };
+        let sound =
+            entry.offers.iter().filter(|offer| self.is_sound(id, key, &offer.record, Some((remote, &offer.manifest))));
+        let Some(record) = sound.map(|offer| &offer.record).find(is_usable) else { return Ok(false) };
         self.nodes[id.index()].is_from_server.store(true, Ordering::Relaxed);
         self.adopt(id, key, record.clone()).map(|()| true)
     }

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, bail};
 use bytesize::ByteSize;
 use sha2::{Digest, Sha256};
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// The pauses before a second and a third try.
@@ -69,10 +69,7 @@ impl Fetcher<'_> {
             self.runner.check()
         };
         if super::is_local(address) {
-            let source = url::Url::parse(address)
-                .map_or(Ok(address.into()), |url| url.to_file_path())
-                .map_err(|()| anyhow!("write it as file:///absolute/path"))?;
-            disk::stream(fs_err::File::open(source)?, u64::MAX, |chunk| take(chunk, None))?;
+            disk::stream(fs_err::File::open(source_path(address)?)?, u64::MAX, |chunk| take(chunk, None))?;
         } else {
             http::get(address, take)?;
         }
@@ -80,8 +77,14 @@ impl Fetcher<'_> {
     }
 }
 
+/// The file that a local address names.
+pub(super) fn source_path(address: &str) -> Result<PathBuf> {
+    let path = url::Url::parse(address).map_or(Ok(address.into()), |url| url.to_file_path());
+    path.map_err(|()| anyhow!("write it as file:///absolute/path"))
+}
+
 /// The last part of a URL's path.
-fn file_name(url: &str) -> String {
+pub(super) fn file_name(url: &str) -> String {
     let path = url::Url::parse(url).map_or_else(|_| url.to_owned(), |url| url.path().to_owned());
     let last = percent_encoding::percent_decode_str(path.rsplit('/').next().unwrap_or_default())
         .decode_utf8_lossy()

@@ -3,20 +3,28 @@
 //! Fetching uses the user's credentials, proxies and mirrors, and none of their settings that change content.
 
 mod archive;
+pub mod audit;
 mod download;
 mod git;
 mod git_mirror;
 mod http;
 pub mod image;
 mod image_words;
+mod local_files;
+mod local_wheels;
 mod lock;
 mod pip;
+mod pip_request;
+mod requirement;
 mod tar_reader;
 
 pub use git_mirror::plain_git;
 pub use http::netrc_login;
+pub use local_files::LocalFiles;
+pub use local_wheels::Offers;
 pub use lock::{Lock, Pin, Subject};
 pub use pip::finish_venv;
+pub use requirement::{Requirement, normal_name};
 
 use crate::exec::Runner;
 use crate::model::secrets;
@@ -40,18 +48,8 @@ pub struct Fetcher<'a> {
 }
 
 impl Fetcher<'_> {
-    /// Where to get `url` from: the mirror with the longest matching prefix, and a local path made absolute.
     fn address(&self, url: &str) -> String {
-        let from_caller = std::env::var(MIRRORS).unwrap_or_default();
-        let mirrors = self.mirrors.iter().map(|(prefix, mirror)| (prefix.as_str(), mirror.as_str()));
-        let mirrors = mirrors.chain(from_caller.split_whitespace().filter_map(|pair| pair.split_once('=')));
-        let public = secrets::strip_credentials(url);
-        let best = mirrors.filter(|(prefix, _)| public.starts_with(prefix)).max_by_key(|(prefix, _)| prefix.len());
-        let url = self.workspace.locate(
-            &best.map_or_else(|| url.to_owned(), |(prefix, mirror)| format!("{mirror}{}", &public[prefix.len()..])),
-        );
-        secrets::register_credentials(&url);
-        if is_path(&url) { self.workspace.project().join(url).into_string() } else { url }
+        address(self.workspace, self.mirrors, url)
     }
 
     fn may_reach(&self, address: &str) -> Result<()> {
@@ -60,6 +58,20 @@ impl Fetcher<'_> {
         }
         Ok(())
     }
+}
+
+/// Where to get `url` from: the mirror with the longest matching prefix, and a local path made absolute.
+fn address(workspace: &Workspace, mirrors: &[(String, String)], url: &str) -> String {
+    let from_caller = std::env::var(MIRRORS).unwrap_or_default();
+    let mirrors = mirrors.iter().map(|(prefix, mirror)| (prefix.as_str(), mirror.as_str()));
+    let mirrors = mirrors.chain(from_caller.split_whitespace().filter_map(|pair| pair.split_once('=')));
+    let public = secrets::strip_credentials(url);
+    let best = mirrors.filter(|(prefix, _)| public.starts_with(prefix)).max_by_key(|(prefix, _)| prefix.len());
+    let url = workspace.locate(
+        &best.map_or_else(|| url.to_owned(), |(prefix, mirror)| format!("{mirror}{}", &public[prefix.len()..])),
+    );
+    secrets::register_credentials(&url);
+    if is_path(&url) { workspace.project().join(url).into_string() } else { url }
 }
 
 /// As git has it: no `:` before the first `/`.

@@ -1,11 +1,13 @@
 //! Fills a new venv with the host's pip, and takes out of it what would tie it to this checkout.
 
-use super::{Fetcher, Pin};
+use super::pip_request::{Installation, Report, Request};
+use super::requirement::Requirement;
+use super::{Fetcher, Offers, Pin};
 use crate::disk;
 use crate::exec::{Command, CommandFailed, Environment, Mode, missing_tool};
 use crate::model::plan::{PROJECT, Venv};
-use crate::model::{Pattern, secrets};
-use anyhow::{Context, Result, anyhow, bail};
+use crate::model::secrets;
+use anyhow::{Context, Result, anyhow};
 use std::path::{Path, PathBuf};
 
 /// The settings of pip's that say where packages come from. All others could change what is installed.
@@ -33,14 +35,15 @@ pub(super) fn is_local(package: &str) -> bool {
 }
 
 impl Fetcher<'_> {
-    /// Installs the packages into the venv at `target`, and returns the versions of those from an index.
+    /// Installs the packages into the venv at `target`, which is layered on the venvs at `bases`.
     pub fn install(
         &self,
         venv: &Venv,
         pinned: Option<&Pin>,
+        offers: &Offers,
         mut environment: Environment,
-        target: &Path,
-    ) -> Result<Pin> {
+        (target, bases): (&Path, &[PathBuf]),
+    ) -> Result<Installation> {
         let python = target.join("bin/python");
         let (pip, settings) = self.find_pip(&python)?;
         environment.0.extend(CALLER_VARIABLES.iter().filter_map(|name| Some((name.into(), std::env::var_os(name)?))));
@@ -50,8 +53,24 @@ impl Fetcher<'_> {
             secrets::register_credentials(&value);
             environment.0.entry(name.into()).or_insert(value.into());
         }
-        let constraints = self.scratch.join("constraints.txt");
-        fs_err::write(&constraints, pinned.map(Pin::to_string).unwrap_or_default().replace(' ', "\n"))?;
+        let packages = site_packages(target)?;
+        let mut in_base = Vec::new();
+        for base in bases {
+            in_base.extend(
+                dist_infos(&site_packages(base)?).filter_map(|path| path.file_name()?.to_str().map(String::from)),
+            );
+        }
+        in_base.sort();
+        let system = format!("{} {}", std::env::consts::ARCH, packages.strip_prefix(target)?.display());
+        let request = Request::new(venv, pinned, offers, &[&[system], &in_base[..]].concat(), self.workspace)?;
+        let arguments = request.arguments()?;
+        for url in arguments.iter().filter_map(|argument| Requirement::parse(argument)?.url()) {
+            secrets::register_credentials(url);
+            if !url.split(':').next().is_some_and(|scheme| scheme.ends_with("file")) {
+                self.may_reach(url)?;
+            }
+        }
+        fs_err::write(self.scratch.join("constraints.txt"), request.constraints()?)?;
         let mut install = Command { environment, ..pip }.labelled("pip install").args([Path::new("--python"), &python]);
         install = install.args([
             "install",
@@ -61,30 +80,28 @@ impl Fetcher<'_> {
             "--no-warn-script-location",
             "--progress-bar=off",
         ]);
-        install = install
-            .args(["--constraint", "constraints.txt"])
-            .args(venv.no_deps.then_some("--no-deps"))
-            .args(self.offline.then_some("--no-index"));
-        for package in &venv.packages {
-            install = if is_local(package) {
-                install.args(wheels(&self.workspace.locate(package))?)
-            } else {
-                install.args([self.workspace.locate(package)])
-            };
-        }
-        self.runner.run(&install, Mode::Free).map_err(|error| {
+        install = install.args(self.offline.then_some("--no-index"));
+        let resolve = install.clone().args(["--constraint", "constraints.txt", "--report", "report.json"]);
+        self.runner.run(&resolve.args(arguments), Mode::Free).map_err(|error| {
             match (error.is::<CommandFailed>(), self.offline, pinned) {
                 (true, true, _) => {
                     anyhow!("{error}; with --offline pip may not ask an index, so run `kiln fetch` once without it")
                 }
-                (true, _, Some(_)) => anyhow!("{error}; if the versions in kiln.lock no longer fit, run `kiln update`"),
+                // Older pips cannot add an extra to a wheel that only a constraint names.
+                (true, ..) if request.spare().next().is_some() => {
+                    anyhow!("{error}; if pip passed over a wheel from `deps`, list that in `packages` too")
+                }
+                (true, _, Some(_)) => anyhow!("{error}; if the pins in kiln.lock no longer fit, run `kiln update`"),
                 _ => error,
             }
         })?;
+        let report = Report::read(&self.scratch.join("report.json"))?;
+        let passed_over = request.passed_over(&report, &in_base);
+        if !passed_over.is_empty() {
+            self.runner.run(&install.args(["--no-deps", "--ignore-installed"]).args(passed_over), Mode::Free)?;
+        }
         let mut versions = Vec::new();
-        for folder in disk::children(&site_packages(target)?)
-            .filter(|path| path.extension().is_some_and(|ending| ending == "dist-info"))
-        {
+        for folder in dist_infos(&packages) {
             let stem = folder.file_stem().unwrap_or_default().to_string_lossy();
             let is_from_index = !folder.join("direct_url.json").exists();
             versions.extend(
@@ -92,10 +109,17 @@ impl Fetcher<'_> {
                     .filter(|_| is_from_index)
                     .map(|(name, version)| format!("{}=={version}", name.to_lowercase().replace('_', "-"))),
             );
-            tidy_record(&folder)?;
         }
         versions.sort();
-        Ok(Pin::Versions(versions))
+        let installation = request.conclude(&report, versions)?;
+        // Installing from such a pin asks for every package by name, and must give the same files.
+        let notes = if installation.pin.urls().next().is_some() {
+            &["direct_url.json", "REQUESTED"][..]
+        } else {
+            &["direct_url.json"]
+        };
+        dist_infos(&packages).try_for_each(|folder| tidy_record(&folder, notes))?;
+        Ok(installation)
     }
 
     /// The interpreter's own pip, else one on `PATH`, with the user's settings as variables.
@@ -125,22 +149,8 @@ impl Fetcher<'_> {
     }
 }
 
-/// A wheel, the wheels in a folder, or those that a glob matches.
-fn wheels(path: &str) -> Result<Vec<PathBuf>> {
-    if Path::new(path).is_file() {
-        return Ok(vec![path.into()]);
-    }
-    let (folder, pattern) =
-        if Path::new(path).is_dir() { (path, "*.whl") } else { path.rsplit_once('/').unwrap_or_default() };
-    let pattern = Pattern::new(pattern)?;
-    let mut found: Vec<PathBuf> = disk::children(Path::new(folder))
-        .filter(|path| pattern.covers(path.file_name().unwrap_or_default().as_encoded_bytes()))
-        .collect();
-    if found.is_empty() {
-        bail!("there is no {} in {folder}", pattern.text);
-    }
-    found.sort();
-    Ok(found)
+fn dist_infos(site_packages: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    disk::children(site_packages).filter(|path| path.extension().is_some_and(|ending| ending == "dist-info"))
 }
 
 fn site_packages(venv: &Path) -> Result<PathBuf> {
@@ -148,11 +158,11 @@ fn site_packages(venv: &Path) -> Result<PathBuf> {
     candidates.find(|path| path.is_dir()).with_context(|| format!("{} is not a venv", venv.display()))
 }
 
-/// Drops where a wheel came from, and the hashes of scripts, whose first line holds the venv's path.
-fn tidy_record(dist_info: &Path) -> Result<()> {
-    disk::remove(&dist_info.join("direct_url.json"))?;
+/// Drops pip's `notes` on how it came by a package, and the hashes of scripts, whose first line holds the venv's path.
+fn tidy_record(dist_info: &Path, notes: &[&str]) -> Result<()> {
+    notes.iter().try_for_each(|note| disk::remove(&dist_info.join(note)))?;
     let record = fs_err::read_to_string(dist_info.join("RECORD"))?;
-    let lines = record.lines().filter(|line| !line.contains(".dist-info/direct_url.json,"));
+    let lines = record.lines().filter(|line| !notes.iter().any(|note| line.contains(&format!(".dist-info/{note},"))));
     let tidy = lines.map(|line| match line.split_once(',') {
         Some((script, _)) if script.starts_with("../../../bin/") => format!("{script},,\n"),
         _ => format!("{line}\n"),

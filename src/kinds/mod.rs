@@ -82,6 +82,8 @@ pub struct Draft<'a> {
 /// What a kind may ask of the pipeline around it.
 pub trait Surroundings {
     fn kind_of(&self, node: &str) -> Option<&'static str>;
+    /// Each `wheel` node as it is declared, with its distribution's name unless an expression gives that.
+    fn wheel_nodes(&self) -> Vec<(&str, Option<String>)>;
     /// A text file of the project, and whether it is executable.
     fn project_file(&self, path: &str) -> Result<(String, bool), Mistake>;
     /// A path as a plan holds it: relative to the project if it lies in it.

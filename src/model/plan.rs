@@ -243,6 +243,8 @@ sparse! {
         pub packages: Vec<String>,
         pub no_deps: bool,
         pub base: Option<String>,
+        /// The dependencies that requirements name, by the requirement's normal name.
+        pub nodes: BTreeMap<String, String>,
     }
 }
 

@@ -264,6 +264,14 @@ impl Surroundings for Expanded {
         Some(self.declaration(*self.ids.get(node)?).kind.name)
     }
 
+    fn wheel_nodes(&self) -> Vec<(&str, Option<String>)> {
+        let distribution = |node: &Declared| {
+            node.yaml.get("wheel")?.get("name").filter(|name| !name.has_expression())?.text().map(String::from)
+        };
+        let wheels = self.declared.iter().filter(|node| node.kind.name == "wheel");
+        wheels.map(|node| (node.name.as_str(), distribution(node))).collect()
+    }
+
     fn project_file(&self, path: &str) -> Result<(String, bool), Mistake> {
         self.basis.lock().unwrap().read_file(&self.project, path)
     }

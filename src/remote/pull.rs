@@ -54,6 +54,11 @@ impl Remote {
         }
     }
 
+    /// A result's tree, without the files' bytes.
+    pub fn tree(&self, result: Digest, manifest: &Manifest, store: &Store) -> Result<Tree> {
+        Ok(self.verified(result, manifest, store)?.1)
+    }
+
     /// The one file of a result that `choose` picks from its tree, with nothing stored.
     pub fn read(
         &self,

@@ -212,3 +212,85 @@ fn a_failure_names_a_forgotten_strip_and_a_space_in_the_path() {
     project.fails("").says("its source holds only the folder lib-1.0; `strip: 1`").omits("space");
     project.second_checkout().fails("").says("the project's path has a space");
 }
+
+#[test]
+fn sparse_files_and_odd_names_unpack_from_every_tar_format() {
+    let project = Project::new(PIPELINE);
+    let long = "long".repeat(30);
+    project.write(&format!("../top/{long}/line\nbreak"), "text").sh(&format!(
+        "cd ../top; truncate -s 70K hole; ln -s '{long}/line\nbreak' link; cd {long}
+        for part in $(seq 30); do truncate -s +16K parts; echo $part >> parts; done; truncate -s +16K parts"
+    ));
+    let pax = ["0.0", "0.1", "1.0"].map(|version| format!("tar -S --format=posix --sparse-version={version}"));
+    let others = ["tar -S --format=gnu", "tar -S --format=oldgnu -V label", "tar -g snapshot", "bsdtar"];
+    for (index, tool) in pax.iter().map(String::as_str).chain(others).enumerate() {
+        project.sh(&format!("cd ..; {tool} -czf {index}.tgz top"));
+        project.build(&format!("-D urls=../{index}.tgz -D strip=1"));
+        assert!(project.tree("out/d") == project.tree("../top"), "{tool}");
+        project.build(&format!("-D urls=../{index}.tgz -D strip=1")).ran("");
+    }
+}
+
+#[test]
+fn a_damaged_tar_is_refused() {
+    let project = Project::new(PIPELINE);
+    project.sh("cd ..; seq 1000 > a; echo b > b; tar --format=posix -cf whole.tar a b; tar -cf b.tar b");
+    for (damage, complaint) in [
+        (": > bad.tar", "it is empty"),
+        ("head -c 3000 whole.tar > bad.tar", "at its member a: it is cut short"),
+        ("head -c 1024 whole.tar > bad.tar", "it ends before its last member"),
+        ("sed 's/.. mtime=/99 mtime=/' whole.tar > bad.tar", "a pax header is damaged"),
+        ("{ head -c 1536 b.tar; cat b.tar; } > bad.tar", "a lone block of zeros"),
+    ] {
+        project.sh(&format!("cd ..; {damage}"));
+        project.fails("-D urls=../bad.tar").says(complaint);
+    }
+}
+
+#[test]
+fn the_name_decides_what_is_unpacked() {
+    let project = Project::new(PIPELINE);
+    craft(&project, "a.zip", "add('x')");
+    craft(&project, "a.tar", "add('PKG-INFO')");
+    project.write("../text", "PK is how this starts");
+    for (content, name, expected) in [
+        ("text", "notes", "notes"),
+        ("text", "notes.txt", "notes.txt"),
+        ("a.zip", "model.pt", "model.pt"),
+        ("a.zip", "resnet-1.5.npz", "resnet-1.5.npz"),
+        ("a.tar", "tool.gem", "tool.gem"),
+        ("a.zip", "main", "x"),
+        ("a.zip", "get.php", "x"),
+        ("a.zip", "release-2.x", "x"),
+        ("a.tar", "v1.2", "PKG-INFO"),
+        ("a.tar", "v1.2.0-rc1", "PKG-INFO"),
+    ] {
+        project.sh(&format!("cp ../{content} ../{name}"));
+        project.build(&format!("-D urls=../{name}"));
+        assert_eq!(project.names("out/d"), [expected]);
+    }
+    project.edit("kiln.yaml", "{url:", "{unpack: true, url:").build("-D urls=../model.pt");
+    assert_eq!(project.names("out/d"), ["x"]);
+    project.fails("-D urls=../notes").says("cannot unpack notes");
+}
+
+#[test]
+fn a_replaced_local_file_is_never_passed_over() {
+    for url in ["vendor/file", "file://@ROOT@/project/vendor/file"] {
+        let project = Project::new(&format!("nodes: {{d: {{download: '{url}'}}}}"));
+        project.write("vendor/file", "old").build("");
+        project.sh("touch vendor/file");
+        project.build("").ran("");
+        project.write("vendor/file", "new").fails("").says("vendor/file was replaced").says("run `kiln update`");
+        project.write("vendor/file", "old").build("").ran("");
+        project.write("vendor/file", "new").kiln("update").exits(0);
+        assert_eq!(project.read("out/d/file"), "new");
+        project.remove("vendor").fails("").says("No such file");
+    }
+    let project = Project::new(PIPELINE);
+    let arguments =
+        format!("-D urls=../file -D sha256={}", project.write("../file", "old").sh("sha256sum ../file | cut -c-64"));
+    project.build(&arguments);
+    project.write("../file", "new").fails(&arguments).says("correct `sha256`");
+    project.remove("../file").build(&arguments).ran("");
+}

@@ -196,8 +196,8 @@ fn a_damaged_or_newer_lock_is_left_as_it_is() {
     let project = Project::new(PIPELINE);
     commit(&project, "repo", "one");
     project.write("kiln.lock", "version: 1\n<<<<<<< HEAD\n").kiln("build").exits(2).says("kiln.lock is damaged");
-    project.write("kiln.lock", "version: 2\nnew: {}\n").kiln("build").exits(2).says("install a newer kiln");
-    assert_eq!(project.read("kiln.lock"), "version: 2\nnew: {}\n");
+    project.write("kiln.lock", "version: 3\nnew: {}\n").kiln("build").exits(2).says("install a newer kiln");
+    assert_eq!(project.read("kiln.lock"), "version: 3\nnew: {}\n");
     project.remove("kiln.lock").kiln("fetch").exits(0);
     project
         .write("kiln.lock", &format!("\u{feff}{}", project.read("kiln.lock").replace('\n', "\r\n")))

@@ -18,6 +18,7 @@ mod expressions;
 mod git;
 mod histories;
 mod keys;
+mod lock;
 mod mistakes;
 mod nginx;
 mod ovtf;
