@@ -112,7 +112,10 @@ impl Description<'_> {
             before.keys().filter(|label| !after.contains_key(*label)).map(|label| format!("{label} was removed")),
         );
         if said.is_empty() && self.plan_digest != old.plan_digest {
-            said.push("the order of its arguments changed".to_owned());
+            let is_by_format = self.plan == old.plan && old.plan_digest == Digest::of(old.plan.as_bytes());
+            let why =
+                if is_by_format { "an earlier release made its result" } else { "the order of its arguments changed" };
+            said.push(why.to_owned());
         }
         for (name, value) in &self.passed {
             if old.passed.iter().any(|(earlier_name, earlier)| earlier_name == name && earlier != value) {

@@ -2,7 +2,7 @@
 
 use super::plan::{Plan, Settings, Source};
 use super::secrets::Reading;
-use super::{Digest, secrets};
+use super::{Digest, Hasher, secrets};
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 
@@ -114,6 +114,10 @@ impl Node {
             }
         }
         node.plan_digest = public_digest(&node.plan, plan.reading());
+        if plan.key_format() > 1 {
+            node.plan_digest =
+                Hasher::default().field(plan.key_format().to_le_bytes()).digest(&node.plan_digest).finish();
+        }
         node
     }
 

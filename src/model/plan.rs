@@ -225,6 +225,8 @@ sparse! {
         pub strip: usize,
         /// Keep the file as it is, under this name.
         pub file: Option<String>,
+        /// Unpack it whatever its name ends with.
+        pub unpack: bool,
     }
 }
 
@@ -234,6 +236,8 @@ sparse! {
         pub packages: Vec<String>,
         pub no_deps: bool,
         pub base: Option<String>,
+        /// The dependencies that requirements name, by the requirement's normal name.
+        pub nodes: BTreeMap<String, String>,
     }
 }
 
