@@ -44,8 +44,15 @@ impl Answer {
 }
 
 impl Files<'_> {
-    pub(super) fn place(&self, path: &Bytes) -> PathBuf {
+    fn place(&self, path: &Bytes) -> PathBuf {
         path.under(self.host.workspace().project().as_std_path())
+    }
+
+    /// Where a path of the work folder is, if it is kiln's to remove: not the source's, and not behind a link.
+    pub(super) fn removable(&self, path: &Bytes) -> Option<PathBuf> {
+        let is_real =
+            |place: &PathBuf| place.parent().is_some_and(|above| above.canonicalize().is_ok_and(|real| real == above));
+        (!self.is_source(path)).then(|| self.place(path)).filter(is_real)
     }
 
     pub(super) fn stat(&self, path: &Bytes) -> Option<Stat> {

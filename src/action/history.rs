@@ -115,10 +115,7 @@ impl History {
         for &id in paths {
             self.stamps.remove(&id);
             self.touched.push(id);
-            // Placing the source undoes what a build did to its files.
-            if !files.is_source(self.answers.path(id)) {
-                disk::remove(&files.place(self.answers.path(id)))?;
-            }
+            files.removable(self.answers.path(id)).iter().try_for_each(|place| disk::remove(place))?;
         }
         Ok(())
     }
@@ -148,8 +145,7 @@ impl History {
     pub fn made_by_step(&self, identity: Digest, files: &Files) -> [Vec<PathBuf>; 2] {
         let outputs = self.past.step(identity).map_or(&[][..], |index| &self.past.entries()[index].command.outputs);
         [outputs, self.folders.get(&identity).map_or(&[], Vec::as_slice)].map(|ids| {
-            let paths = ids.iter().map(|&id| self.answers.path(id)).filter(|path| !files.is_source(path));
-            let mut paths: Vec<PathBuf> = paths.map(|path| files.place(path)).collect();
+            let mut paths: Vec<PathBuf> = ids.iter().filter_map(|&id| files.removable(self.answers.path(id))).collect();
             paths.sort_unstable_by(|a, b| b.cmp(a));
             paths
         })
@@ -371,7 +367,7 @@ impl History {
             }
         }
         self.remove(&leftovers, files)?;
-        for place in leftovers.iter().map(|&id| files.place(self.answers.path(id))) {
+        for place in leftovers.iter().filter_map(|&id| files.removable(self.answers.path(id))) {
             let above = place.ancestors().skip(1).take_while(|folder| !folder.ends_with("bin"));
             above.into_iter().find(|folder| std::fs::remove_dir(folder).is_err());
         }

@@ -35,7 +35,8 @@ impl Attempt<'_> {
         }
         let results = out.parent().expect("a result is in out/");
         let (mut files, mut own) = (Vec::new(), Map::<String, PathBuf>::default());
-        for entry in walkdir::WalkDir::new(out).into_iter().flatten() {
+        // A script may have put a link in the result's place, and what that leads to is not kiln's to change.
+        for entry in walkdir::WalkDir::new(out).follow_root_links(false).into_iter().flatten() {
             if entry.path().strip_prefix(out).ok().and_then(Path::to_str).is_some_and(Layout::is_shared_library) {
                 own.insert(entry.file_name().to_string_lossy().into_owned(), entry.path().to_owned());
             }
@@ -69,7 +70,11 @@ impl Attempt<'_> {
             if paths == linkage.search_paths {
                 continue;
             } else if find_in(site.environment.search_path(), "patchelf").is_some() {
-                fs_err::set_permissions(entry.path(), PermissionsExt::from_mode(Stat::of(entry.path())?.kind.mode()))?;
+                let stat = Stat::of(entry.path())?;
+                if stat.has_other_names {
+                    self.job.pass.engine.workspace.unshare(entry.path())?;
+                }
+                fs_err::set_permissions(entry.path(), PermissionsExt::from_mode(stat.kind.mode()))?;
                 self.set_rpath(site, entry.path(), &paths.join(":"))?;
                 continue;
             }

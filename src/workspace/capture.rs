@@ -108,10 +108,7 @@ impl Workspace {
             Kind::File | Kind::Executable => {
                 let mut is_touched = stat.has_other_names;
                 if stat.has_other_names {
-                    // Through a hard link, a later write elsewhere would change the result.
-                    let copy = disk::temporary_in(&self.own("trash"))?.into_temp_path();
-                    fs_err::copy(path, &copy)?;
-                    disk::publish(copy, path)?;
+                    self.unshare(path)?;
                 }
                 is_touched |= set_mode(path, &stat)?;
                 let (file, text) = self.store_file(name, path, &stat, writer, inspect)?;
@@ -142,6 +139,13 @@ impl Workspace {
         };
         let placed = Placed { relocated, stamp: stat.stamp, ..Placed::expected(name, &item) };
         Ok((Entry { path: name.clone(), item }, placed))
+    }
+
+    /// Replaces a hard link by a copy. Otherwise a write under either name would change the other's file too.
+    pub fn unshare(&self, path: &Path) -> Result<()> {
+        let copy = disk::temporary_in(&self.own("trash"))?.into_temp_path();
+        fs_err::copy(path, &copy)?;
+        disk::publish(copy, path)
     }
 
     /// Also returns a relocatable file's text as a restore would write it.

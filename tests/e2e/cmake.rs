@@ -308,52 +308,6 @@ fn a_dependency_that_was_edited_during_a_run_is_restored_for_the_next() {
     assert_eq!(project.read("out/top/f"), "good\n");
 }
 
-/// `KILN_TEST_STEPS` and `KILN_TEST_SEED` make it longer or other.
-#[test]
-fn after_any_history_incremental_equals_clean() {
-    let (project, (steps, seed)) = (project(), crate::histories::length_and_seed(16));
-    let mut random = fastrand::Rng::with_seed(seed);
-    project
-        .edit("src/main.c", "#include", "#if __has_include(<optional.h>)\n#include <optional.h>\n#endif\n#include")
-        .write("../system/s.h", "");
-    project.edit("src/a.c", "#include", "#include \"@ROOT@/system/s.h\"\n#include");
-    let (mut arguments, mut incremental) = ("", 0);
-    for step in 0..steps {
-        let number = random.u32(..1000);
-        let (path, text) = match random.u8(..9) {
-            0 => ("src/first/x.h", format!("#define X {number}\n")),
-            1 => ("src/second/x.h", format!("#define X {number}\n")),
-            2 => ("src/first/optional.h", format!("int optional = {number};\n")),
-            3 => ("src/extra.c", format!("int extra = {number};\n")),
-            4 => ("src/version.txt", number.to_string()),
-            5 => ("../system/s.h", format!("int system_value = {number};\n")),
-            6 => ("src/b.c", "broken".to_owned()),
-            _ => ("src/b.c", format!("int b(void) {{ return {number}; }}")),
-        };
-        let is_optional = path.contains("first") || path.contains("extra");
-        if is_optional && project.exists(path) && random.bool() {
-            project.remove(path);
-        } else {
-            project.write(path, &text).sh(&format!("touch -d 2001-01-01 '{}'", project.path(path).display()));
-        }
-        if random.u8(..6) == 0 {
-            arguments = ["", "-D foo=ON", "-D foo=X"][random.usize(..3)];
-        }
-        let (kept, clean) = (
-            project.kiln(&format!("build {arguments}")),
-            project.second_checkout().kiln(&format!("build {arguments} --cache-dir @ROOT@/clean-{step}")),
-        );
-        assert_eq!(
-            (kept.status, &kept.report["nodes"]["app"]["result"]),
-            (clean.status, &clean.report["nodes"]["app"]["result"]),
-            "seed {seed}, step {step}\n{}",
-            kept.stderr
-        );
-        incremental += usize::from(kept.stderr.contains("; incremental"));
-    }
-    assert!(incremental >= steps / 4, "only {incremental} of {steps} builds were incremental");
-}
-
 #[test]
 fn gcc_keeps_system_paths_as_they_are_unless_a_clang_tool_may_see_the_flag() {
     let project = project();

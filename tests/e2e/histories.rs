@@ -2,6 +2,7 @@
 //! runs nothing. `KILN_TEST_STEPS` and `KILN_TEST_SEED` make the test longer or other.
 
 use crate::harness::Project;
+use crate::varied_project::{Tool, VariedProject};
 use fastrand::Rng;
 
 const NODES: usize = 7;
@@ -9,7 +10,7 @@ const STEPS_PER_GRAPH: usize = 40;
 const FILES: [&str; 9] =
     ["in/a", "in/b", "in/sub/c", "src/a", "src/d/b", "loose/a", "loose/b", "../host/a", "../host/b"];
 
-pub(crate) fn length_and_seed(usual_length: usize) -> (usize, u64) {
+fn length_and_seed(usual_length: usize) -> (usize, u64) {
     let number = |name: &str| std::env::var(name).ok().map(|text| text.parse::<usize>().unwrap());
     (number("KILN_TEST_STEPS").unwrap_or(usual_length), number("KILN_TEST_SEED").unwrap_or(1) as u64)
 }
@@ -205,4 +206,63 @@ fn after_any_history_a_build_equals_one_from_an_empty_cache() {
             kilnwork::disk::remove(clean.dir.parent().unwrap()).unwrap();
         }
     }
+}
+
+/// Changes a project at random, and compares each build in its kept work folder with one from nothing.
+fn incremental_equals_clean(tool: Tool, usual_length: usize) {
+    let (steps, first_seed) = length_and_seed(usual_length);
+    let mut incremental = 0;
+    for (seed, first_step) in (first_seed..).zip((0..steps).step_by(STEPS_PER_GRAPH)) {
+        let (mut varied, mut random, mut history) = (VariedProject::new(tool, seed), Rng::with_seed(seed), Vec::new());
+        varied.project.build("");
+        for _ in first_step..steps.min(first_step + STEPS_PER_GRAPH) {
+            history.push(varied.change());
+            let project = &varied.project;
+            if random.u8(..8) == 0 {
+                let build = project.start("build");
+                std::thread::sleep(std::time::Duration::from_micros(random.u64(..150_000)));
+                build.signal(rustix::process::Signal::INT);
+                build.finish();
+                history.push("Ctrl-C".to_owned());
+            }
+            let kept = project.kiln("build");
+            project.sh("rm -rf ../clean ../empty; mkdir ../clean; cp -a kiln.yaml src dep ../clean");
+            let fresh = project.at("../clean");
+            let clean = fresh.kiln("build --cache-dir @ROOT@/empty");
+            let log = std::fs::read_to_string(project.path("out/.kiln/logs/app.log")).unwrap_or_default();
+            let context = format!("{tool:?}, seed {seed}, after {history:?}\n{}\n{log}\n{}", kept.stderr, clean.stderr);
+            assert!(kept.status == clean.status && !kept.stderr.contains("is not cached:"), "{context}");
+            if kept.status == Some(0) {
+                let (ours, theirs) = (project.tree("out/app"), fresh.tree("out/app"));
+                let differing: Vec<_> =
+                    ours.keys().chain(theirs.keys()).filter(|path| ours.get(*path) != theirs.get(*path)).collect();
+                assert!(differing.is_empty(), "{differing:?} differ with {context}");
+                assert_eq!(kept.field("app", "result"), clean.field("app", "result"), "{context}");
+            }
+            incremental +=
+                usize::from(kept.stderr.contains("; incremental") && !kept.stderr.contains("running it clean"));
+        }
+    }
+    println!("{incremental} of {steps} builds with {tool:?} were incremental");
+    assert!(incremental >= steps / 4, "only {incremental} of {steps} builds were incremental");
+}
+
+#[test]
+fn after_any_history_cmake_and_ninja_equal_a_clean_build() {
+    incremental_equals_clean(Tool::Ninja, 30);
+}
+
+#[test]
+fn after_any_history_cmake_and_make_equal_a_clean_build() {
+    incremental_equals_clean(Tool::CMakeWithMake, 12);
+}
+
+#[test]
+fn after_any_history_make_equals_a_clean_build() {
+    incremental_equals_clean(Tool::Make, 40);
+}
+
+#[test]
+fn after_any_history_bazel_equals_a_clean_build() {
+    incremental_equals_clean(Tool::Bazel, 4);
 }

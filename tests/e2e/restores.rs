@@ -160,5 +160,5 @@ fn an_out_folder_of_the_users_is_refused() {
 #[test]
 fn a_result_holds_only_files_folders_and_links() {
     Project::new("nodes: {a: {run: mkfifo $out/pipe}}").fails("").says("out/a/pipe is a device, pipe or socket");
-    Project::new("nodes: {a: {run: 'rmdir $out; ln -s /usr $out'}}").fails("").says("is no longer a folder");
+    Project::new("nodes: {a: {run: 'rmdir $out; ln -s @ROOT@/home $out'}}").fails("").says("is no longer a folder");
 }

@@ -2,7 +2,7 @@
 
 use crate::harness::{KILN, Project};
 
-fn script(text: &str) -> Project {
+pub(crate) fn script(text: &str) -> Project {
     Project::new(&format!("nodes:\n  a:\n    run: |\n      {}\n", text.replace('\n', "\n      ")))
 }
 
@@ -310,7 +310,7 @@ fn an_untraced_record_never_serves_a_traced_node() {
 }
 
 /// Makes `../deny PROGRAM…`, which runs a program with a system call forbidden if its second argument has one of `bits`.
-fn deny(project: &Project, call: &str, bits: &str) {
+pub(crate) fn deny(project: &Project, call: &str, bits: &str) {
     project.write(
         "../deny.c",
         "#include <linux/filter.h>\n#include <linux/seccomp.h>\n#include <sys/prctl.h>\n#include <sys/syscall.h>\n#include <unistd.h>
