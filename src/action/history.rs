@@ -187,6 +187,7 @@ impl History {
         known.extend(folders);
         distinct(known);
         self.add(commands, files);
+        self.past.excuse_ninja(self.past.entries().len() - 1);
     }
 
     /// Adds what a step made that no later run may see. `except` is the step whose files were put back in its place.

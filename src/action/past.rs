@@ -126,6 +126,14 @@ impl Past {
         self.entries.iter().position(|entry| entry.command.part == Part::Step && entry.command.identity == identity)
     }
 
+    /// ninja copes with a new file of rules, as long as that has lost no target. The step that made it sees to that.
+    pub(super) fn excuse_ninja(&mut self, step: usize) {
+        let made = self.entries[step].command.outputs.clone();
+        for entry in self.entries.iter_mut().filter(|entry| entry.command.part == Part::Ninja) {
+            entry.outdated.retain(|used| made.binary_search(&used.path()).is_err());
+        }
+    }
+
     pub(super) fn remove_step(&mut self, index: usize) {
         self.entries[index].retire();
         self.entries[index].command.part = Part::Job;

@@ -175,10 +175,12 @@ impl Attempt<'_> {
             outcome = Err(anyhow!("it opened {path}, but does not depend on `{other}`; {fix}"));
         }
         let secrets = self.secrets();
-        let names_secret = |fact: &crate::model::Fact| {
-            secrets.iter().any(|secret| memchr::memmem::find(fact.probe.to_string().as_bytes(), secret).is_some())
+        let holds_secret = |text: &[u8]| secrets.iter().any(|secret| memchr::memmem::find(text, secret).is_some());
+        let names_secret = || {
+            trace.facts.iter().any(|fact| holds_secret(&disk::seal(&fact.probe)))
+                || trace.commands.paths.iter().any(|path| holds_secret(path))
         };
-        if !secrets.is_empty() && trace.facts.iter().any(names_secret) {
+        if !secrets.is_empty() && names_secret() {
             trace.uncacheable = Some("it used a secret in a file's name".to_owned());
         }
         let mut findings = self.findings.lock().unwrap();

@@ -145,7 +145,9 @@ pub(super) fn plan(yaml: &Yaml, draft: &mut Draft) -> Result<Action, Mistake> {
         env,
         makes: vec![format!("{build}/CMakeCache.txt")],
         // Otherwise they would look older than `CMakeLists.txt`, and the build would configure once more.
-        renews: [".ninja", "/Makefile", "/cmake.check_cache", "/CMakeCache.txt"].map(str::to_owned).into(),
+        renews: [".ninja", "/Makefile", "/cmake.check_cache", "/CMakeCache.txt", "/cmake_install.cmake"]
+            .map(str::to_owned)
+            .into(),
         tools: uses_ninja.then(|| "ninja".to_owned()).into_iter().collect(),
         ..cmake("configure", arguments, Role::Remembered)
     };

@@ -1,6 +1,6 @@
 //! The table of system calls that name a file or an address. The seccomp filter and the decoder both follow it.
 
-use super::Intent::{self, Alter, Create, Enter, List, Look, Move, Remove, Replace, Run, Share, Test};
+use super::Intent::{self, Alter, Arrive, Create, Enter, List, Look, Move, Remove, Replace, Run, Share, Test};
 use libc::*;
 
 /// The index of a system call's argument.
@@ -28,6 +28,8 @@ pub(super) enum Call {
     One(Name, Intent, Follow),
     /// A rename or a hard link: the source, then the target.
     Two((Name, Intent, Follow), (Name, Intent)),
+    /// `renameat2`, whose flags say what becomes of the target.
+    Rename,
     /// The C library's `fstat` comes this way too, with `AT_EMPTY_PATH` in this argument. The filter passes that.
     Stat(Argument),
     /// `utimensat`. The filter passes it with a null path, which is `futimens`.
@@ -56,7 +58,7 @@ impl Call {
     /// Whether it goes by notification where it can: those that are frequent and safe to start again, and `ptrace`,
     /// whose caller we may not be tracing.
     pub(super) fn is_notified(self) -> bool {
-        matches!(self, One(..) | Two(..) | Stat(_) | SetTimes | Open(..) | Trace)
+        matches!(self, One(..) | Two(..) | Rename | Stat(_) | SetTimes | Open(..) | Trace)
     }
 }
 
@@ -70,9 +72,11 @@ const fn at(start: Argument) -> Name {
 
 const DESCRIPTOR: Name = Name { start: Some(0), path: None };
 pub(super) const FIRST_AT: Name = at(0);
+pub(super) const SECOND_AT: Name = at(2);
 
 use Call::{
-    Bind, Blinding, CloneTracer, Connect, Mount, One, Open, OpenHow, Send, SetTimes, Stat, Trace, Two, Unavailable,
+    Bind, Blinding, CloneTracer, Connect, Mount, One, Open, OpenHow, Rename, Send, SetTimes, Stat, Trace, Two,
+    Unavailable,
 };
 use Follow::{Always, If, Never, Unless};
 
@@ -103,8 +107,8 @@ const COMMON: &[(c_long, Call)] = &[
     (SYS_mknodat, One(at(0), Create, Never)),
     (SYS_symlinkat, One(at(1), Create, Never)),
     (SYS_unlinkat, One(at(0), Remove, Never)),
-    (SYS_linkat, Two((at(0), Share, If(4)), (at(2), Create))),
-    (SYS_renameat2, Two((at(0), Move, Never), (at(2), Replace))),
+    (SYS_linkat, Two((at(0), Share, If(4)), (at(2), Arrive))),
+    (SYS_renameat2, Rename),
     (SYS_truncate, One(path(0), Alter, Always)),
     (SYS_fchmodat, One(at(0), Alter, Always)),
     (SYS_fchownat, One(at(0), Alter, Unless(4))),
@@ -153,7 +157,7 @@ const OWN: &[(c_long, Call)] = &[
     (SYS_symlink, One(path(1), Create, Never)),
     (SYS_unlink, One(path(0), Remove, Never)),
     (SYS_rmdir, One(path(0), Remove, Never)),
-    (SYS_link, Two((path(0), Share, Never), (path(1), Create))),
+    (SYS_link, Two((path(0), Share, Never), (path(1), Arrive))),
     (SYS_rename, Two((path(0), Move, Never), (path(1), Replace))),
     (SYS_renameat, Two((at(0), Move, Never), (at(2), Replace))),
     (SYS_chmod, One(path(0), Alter, Always)),

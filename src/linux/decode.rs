@@ -73,6 +73,14 @@ impl Stopped {
                     refusal => Ok(refusal),
                 }
             }
+            Call::Rename => {
+                let making =
+                    if arguments[4] as u32 & libc::RENAME_NOREPLACE == 0 { Intent::Replace } else { Intent::Arrive };
+                self.judge(
+                    Call::Two((calls::FIRST_AT, Intent::Move, Follow::Never), (calls::SECOND_AT, making)),
+                    watcher,
+                )
+            }
             Call::Open(name, flags) => self.open(name, arguments[flags] as i32, watcher),
             Call::OpenHow => {
                 let [flags, _, resolve] = self.words(arguments[2])?;

@@ -46,6 +46,8 @@ pub enum Intent {
     Create,
     /// Be the target of a rename.
     Replace,
+    /// Be the target of a hard link, or of a rename that replaces nothing.
+    Arrive,
     Remove,
     /// Be the source of a rename.
     Move,

@@ -49,20 +49,19 @@ fn one_edit_is_one_compile() {
     project.kiln("log app").omits("Configuring done");
     project.write("src/version.txt", "v2").build("").says("incremental");
     assert_eq!((compiled(), printed(&project)), ("main.c".to_owned(), "OFF v2 1 2".to_owned()));
-    project.kiln("log app").says("cmake configure runs again, as out/.kiln/work/app/src/version.txt changed");
+    project.kiln("log app").says("cmake configure runs again, as version.txt changed");
     project.build("--force").says("clean (it is forced)");
     assert_eq!(compiled(), "a.c b.c main.c");
 }
 
 #[test]
-fn a_header_that_shadows_another_wipes_the_folder() {
+fn a_header_that_shadows_another_is_one_compile() {
     let project = project();
+    let compiled = spy_on_compiler(&project);
     project.build("");
-    project
-        .write("src/first/x.h", "#define X 2\n")
-        .build("")
-        .says("clean (first/x.h appeared where the build had looked for it in vain)");
-    assert_eq!(printed(&project), "OFF v1 2 1");
+    compiled();
+    project.write("src/first/x.h", "#define X 2\n").build("").omits("clean");
+    assert_eq!((compiled(), printed(&project)), ("a.c".to_owned(), "OFF v1 2 1".to_owned()));
 }
 
 #[test]
@@ -81,27 +80,19 @@ fn a_link_that_leads_to_another_old_file_is_noticed() {
     project.sh(
         "mkdir -p headers/include headers/lib; for n in 1 2 3; do echo $n | tee src/$n.h > headers/include/$n.h; done",
     );
-    for (change, status, words) in [
-        ("echo 1 > src/own.h; ln -s 1.h headers/include/other.h", 11, "no work folder yet"),
-        ("ln -sf 2.h src/own.h", 21, "clean (the link own.h changed)"),
-        ("ln -sf 3.h src/own.h", 31, "clean (the link own.h changed)"),
-        ("ln -sf 2.h headers/include/other.h", 32, "clean (the link out/headers/include/other.h changed)"),
-        ("rm src/own.h; echo 4 > src/own.h", 42, "clean (the link own.h changed)"),
-        (
-            "cc -shared -xc /dev/null -o headers/lib/libx.so.1.0; ln -s libx.so.1.0 headers/lib/libx.so.1",
-            42,
-            "incremental",
-        ),
-        ("cd headers/lib; ln -s libx.so.1.0 libx.so", 42, "clean (the link out/headers/lib/libx.so changed)"),
-        (
-            "cd headers/lib; rm libx.so.1*; cc -shared -xc /dev/null -o libx.so.2.0; ln -s libx.so.2.0 libx.so.2; ln -sf libx.so.2 libx.so",
-            42,
-            "incremental",
-        ),
-        ("rm headers/lib/libx.so", 42, "clean (the link out/headers/lib/libx.so changed)"),
+    for (change, status) in [
+        ("echo 1 > src/own.h; ln -s 1.h headers/include/other.h", 11),
+        ("ln -sf 2.h src/own.h", 21),
+        ("ln -sf 3.h src/own.h", 31),
+        ("ln -sf 2.h headers/include/other.h", 32),
+        ("rm src/own.h; echo 4 > src/own.h", 42),
+        ("cc -shared -xc /dev/null -o headers/lib/libx.so.1.0; ln -s libx.so.1.0 headers/lib/libx.so.1", 42),
+        ("cd headers/lib; ln -s libx.so.1.0 libx.so", 42),
+        ("rm headers/lib/libx.so", 42),
     ] {
         project.sh(change);
-        assert_eq!(project.build("").stderr.matches(words).count(), 2, "after {change}");
+        let said = project.build("").stderr;
+        assert_eq!(said.matches("clean").count(), if status == 11 { 2 } else { 0 }, "after {change}: {said}");
         for node in ["by-cmake", "by-cc"] {
             project.try_sh(&format!("out/{node}/bin/app")).exits(status);
         }

@@ -19,8 +19,9 @@ fn a_result_that_was_removed_under_a_run_fails_it() {
 
 #[test]
 fn a_script_may_move_and_remove_what_it_has_made() {
-    let project =
-        script("cd $out; mkdir -p d/e gone; touch d/e/f gone/f x.d y; mv d moved; mv gone $TMPDIR; rm moved/e/f x.d y");
+    let project = script(
+        "cd $out; mkdir -p d/e gone; touch d/e/f gone/f x.d y; mv d moved; mv gone $TMPDIR; rm moved/e/f x.d y; mv absent z || ln absent z || ln /proc/version z || true",
+    );
     project.build("");
     assert!(project.tree("out/a").keys().eq(["moved", "moved/e"]));
     script("touch $out/old $TMPDIR/new; rm -r $out; cp -R $TMPDIR $out").build("");

@@ -23,7 +23,7 @@ fn the_environment_is_the_documented_one() {
         "nodes: {a: {run: 'env | cut -d= -f1 | sort | xargs > $out/names; umask > $out/umask; ls -A $HOME $TMPDIR | grep -v : | wc -w > $out/n'}}",
     );
     project.with("https_proxy", "http://127.0.0.1:9").with("SSL_CERT_FILE", "/dev/null").sh("umask 077; kiln build");
-    let expected = "GIT_CEILING_DIRECTORIES HOME KILN_JOBS KILN_WORK LC_ALL MAKEFLAGS PATH PWD PYTHONDONTWRITEBYTECODE SHELL SHLVL SOURCE_DATE_EPOCH SSL_CERT_FILE TMPDIR TZ _ out\n";
+    let expected = "CCACHE_DISABLE GIT_CEILING_DIRECTORIES HOME KILN_JOBS KILN_WORK LC_ALL MAKEFLAGS PATH PWD PYTHONDONTWRITEBYTECODE SCCACHE_RECACHE SHELL SHLVL SOURCE_DATE_EPOCH SSL_CERT_FILE TMPDIR TZ _ out\n";
     assert_eq!(
         [project.read("out/a/names"), project.read("out/a/umask"), project.read("out/a/n")],
         [expected, "0022\n", "0\n"]

@@ -19,8 +19,7 @@ fn links_modes_and_empty_folders_survive() {
   copy: {copy: a}",
     );
     project.build("--all");
-    let mut built = project.tree("out/a");
-    built.remove("__pycache__");
+    let built = project.tree("out/a");
     assert_eq!(
         [&built["lib/libx.so"], &built["lib64"], &built["dangling"], &built["a/empty"], &built["locked/y"]],
         ["-> libx.so.1", "-> lib", "-> nowhere", "folder", "(x) y\n"]

@@ -54,7 +54,7 @@ impl VariedProject {
             Tool::Ninja => format!("cmake: {{install: false, after: '{collect}'}}"),
             Tool::CMakeWithMake => format!("cmake: {{install: false, generator: Unix Makefiles, after: '{collect}'}}"),
             Tool::Make => format!("incremental: true\n    run: 'make -s; {collect}'"),
-            Tool::Bazel => "bazel: {targets: ':all', flags: [--spawn_strategy=local, \"--copt=-isystem${{ out('dep') }}/include\"], outputs: ['*.txt', '*.bin', '*.so']}".to_owned(),
+            Tool::Bazel => "bazel: {targets: ':all', flags: [--spawn_strategy=local, \"--action_env=CPATH=${{ out('dep') }}/include\"], outputs: ['*.txt', '*.bin', '*.so']}".to_owned(),
         };
         let project = Project::new(&format!(
             "nodes:\n  dep: {{dir: dep}}\n  app:\n    source: ./src\n    deps: dep\n    {build}\n"

@@ -120,7 +120,7 @@ fn under_make_a_header_is_one_compile_and_a_flag_is_a_clean_build() {
     for (file, text, words, files, status) in [
         ("src/a.h", "#define A 22", "; incremental", "a.c", 32),
         ("src/a.h", "#define A 3", "; incremental", "a.c", 13),
-        ("src/version", "20", "clean (version changed, which `cat` had used)", "a.c b.c", 23),
+        ("src/version", "20", "; incremental", "a.c b.c", 23),
         (
             "src/Makefile",
             "p:\n\tcc -DV=30 a.c b.c -o p\n",

@@ -6,10 +6,12 @@
 use super::commands::Query;
 use super::left_out;
 use super::program::{Program, is_bookkeeping};
+use super::resolve::as_path;
 use super::zones::Detail;
 use crate::linux::{self, Intent, Pid};
 use crate::model::{Bytes, Digest, Hasher, Map};
-use crate::workspace::Kind;
+use crate::parallel;
+use crate::workspace::{Kind, Stat};
 
 pub(super) type ProcessId = usize;
 pub(super) type FileId = u32;
@@ -38,6 +40,9 @@ pub(super) struct Process {
     /// Known from its first `exec` on.
     pub start: Option<Start>,
     pub has_failed: bool,
+    has_children: bool,
+    /// It is the program that its parent turned into, after starting others.
+    is_successor: bool,
     /// Questions about files that no process had written to yet.
     pub questions: Vec<Question>,
     pub versions_met: Vec<(VersionId, Query)>,
@@ -94,6 +99,7 @@ pub(super) enum Change {
     Made,
     Appended,
     Updated,
+    /// By a rename or a hard link.
     Moved,
     Removed,
 }
@@ -128,6 +134,7 @@ impl Activity {
     pub(super) fn forked(&mut self, parent: Pid, child: Pid, is_thread: bool) {
         let parent = self.process_of(parent);
         if !is_thread {
+            self.processes[parent].has_children = true;
             let name = self.processes[parent].name.clone();
             self.processes.push(Process { parent: Some(parent), name, ..Process::default() });
         }
@@ -135,8 +142,13 @@ impl Activity {
     }
 
     pub(super) fn started(&mut self, pid: Pid, arguments: &[u8]) -> Program {
-        let (id, _) = *self.running.entry(pid).or_insert((0, true));
-        let process = &mut self.processes[id];
+        let (id, _) = self.running.entry(pid).or_insert((0, true));
+        // A shell turns into its script's last command, which has no say in those before it.
+        if self.processes[*id].has_children {
+            self.processes.push(Process { parent: Some(*id), is_successor: true, ..Process::default() });
+            *id = self.processes.len() - 1;
+        }
+        let process = &mut self.processes[*id];
         let first = arguments.split(|&byte| byte == 0).next().unwrap_or_default();
         process.name = Bytes::from(Bytes::split(first).1).to_string();
         process.program = Program::named(&process.name);
@@ -158,8 +170,10 @@ impl Activity {
     }
 
     pub(super) fn ended(&mut self, pid: Pid, has_succeeded: bool) {
-        if let Some((process, true)) = self.running.remove(&pid) {
-            let process = &mut self.processes[process];
+        let mut next = self.running.remove(&pid).filter(|(_, is_first)| *is_first).map(|(id, _)| id);
+        while let Some(id) = next {
+            let process = &mut self.processes[id];
+            next = process.parent.filter(|_| process.is_successor);
             process.has_failed = !has_succeeded;
             distinct(&mut process.questions);
             process.questions.shrink_to_fit();
@@ -223,12 +237,13 @@ impl Activity {
         let (source, writer) = (self.moving.take(), self.process_of(pid));
         let Some(&id) = self.by_path.get(path).filter(|&&id| !self.files[id as usize].is_bookkeeping) else {
             // The source of a rename is gone, even if its target is of no interest.
-            let moved = source.filter(|_| intent == Intent::Replace);
+            let moved = source.filter(|_| matches!(intent, Intent::Replace | Intent::Arrive));
             return moved.into_iter().for_each(|source| self.remove_all(writer, source));
         };
         let change = match intent {
             Intent::Move => return self.moving = Some(id),
-            Intent::Replace if let Some(source) = source => return self.rename(writer, source, id),
+            Intent::Replace | Intent::Arrive if let Some(source) = source => return self.rename(writer, source, id),
+            Intent::Replace | Intent::Arrive => Change::Moved,
             Intent::Remove => Change::Removed,
             Intent::Append if self.is_there(id) => Change::Appended,
             Intent::Update | Intent::Alter if self.is_there(id) => Change::Updated,
@@ -242,6 +257,10 @@ impl Activity {
             change,
             earlier: self.files[id as usize].current.filter(|_| builds_on_it),
         });
+    }
+
+    pub(super) fn forget_move(&mut self) {
+        self.moving = None;
     }
 
     fn change(&mut self, version: Version) {
@@ -288,28 +307,26 @@ impl Activity {
         file.current.map_or(file.existed, |version| self.versions[version as usize].change != Change::Removed)
     }
 
-    /// A file that the step made in its result, and that something else has removed.
-    pub(super) fn vanished(&self) -> Option<&[u8]> {
-        let is_made = |id: FileId| {
-            let file = &self.files[id as usize];
-            file.place == Place::Result
-                && file.current.is_some_and(|version| self.versions[version as usize].change == Change::Made)
-        };
-        let made: Vec<&[u8]> = (0..self.files.len() as FileId)
-            .filter(|&id| is_made(id))
-            .map(|id| &self.files[id as usize].path[..])
-            .collect();
-        let is_gone = |path: &&[u8]| {
-            super::resolve::as_path(path)
-                .symlink_metadata()
-                .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
-        };
-        made.into_iter().find(is_gone)
+    /// A version, and those whose content lives on in it.
+    pub(super) fn lineage(&self, version: VersionId) -> impl Iterator<Item = &Version> {
+        let earlier = |version: &&Version| Some(&self.versions[version.earlier? as usize]);
+        std::iter::successors(Some(&self.versions[version as usize]), earlier)
     }
 
-    /// Whether the step itself wrote to this very path.
-    pub(super) fn has_written(&self, path: &[u8]) -> bool {
-        self.by_path.get(path).is_some_and(|&id| self.files[id as usize].current.is_some())
+    /// A file that the step made in its result, and that something else has removed.
+    pub(super) fn vanished(&self) -> Option<&[u8]> {
+        let is_made = |version| self.lineage(version).last().is_some_and(|first| first.change == Change::Made);
+        let made = self.files.iter().filter(|file| file.place == Place::Result && file.current.is_some_and(is_made));
+        let made: Vec<&[u8]> = made.map(|file| &file.path[..]).collect();
+        let is_gone = |path| Stat::of(as_path(path)).is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound);
+        let gone: Vec<_> = parallel::map(&made, 4 * parallel::MANY, |&path| is_gone(path).then_some(path));
+        gone.into_iter().flatten().next()
+    }
+
+    /// Whether the step itself removed or replaced what was at this very path.
+    pub(super) fn has_displaced(&self, path: &[u8]) -> bool {
+        let displaces = |version: &Version| matches!(version.change, Change::Removed | Change::Moved);
+        self.by_path.get(path).is_some_and(|&id| self.versions.iter().any(|it| it.file == id && displaces(it)))
     }
 }
 

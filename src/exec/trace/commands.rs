@@ -4,7 +4,7 @@
 //! process above one. Any other subtree of processes is one command, since its members talk through pipes and
 //! temporary files.
 
-use super::activity::{Activity, Change, FileId, Place, ProcessId, VersionId, distinct, is_in_sandbox};
+use super::activity::{Activity, Change, FileId, Place, ProcessId, distinct, is_in_sandbox};
 use super::program::Program;
 use super::resolve::as_path;
 use super::zones::{Bounds, Detail};
@@ -186,13 +186,6 @@ impl Activity {
         }
         commands.paths = self.files.iter().map(|file| bounds.recorded(&file.path, false)).collect();
         Commands { list, ..commands }
-    }
-
-    /// A version, and those whose content lives on in it.
-    fn lineage(&self, version: VersionId) -> impl Iterator<Item = &super::activity::Version> {
-        std::iter::successors(Some(&self.versions[version as usize]), |version| {
-            Some(&self.versions[version.earlier? as usize])
-        })
     }
 
     /// Makes a file that is left an output of each command that had a hand in it.

@@ -29,6 +29,8 @@ pub struct Observer<'a> {
     judged: Map<Vec<u8>, Judged>,
     /// Where the node has put something that may be a link. These are judged anew each time.
     fickle: Set<Vec<u8>>,
+    /// The rename or hard link whose target comes next has no source, and so will fail.
+    lacks_source: bool,
     activity: Activity,
     listings: Listings,
     witnessed: Witnessed,
@@ -71,6 +73,7 @@ impl<'a> Observer<'a> {
             path_folders: None,
             judged: Map::default(),
             fickle: Set::default(),
+            lacks_source: false,
             activity: Activity::new(bounds.detail),
             listings: Listings::default(),
             witnessed: Witnessed::default(),
@@ -92,7 +95,7 @@ impl<'a> Observer<'a> {
         witnessed.conclude(bounds, host, &mut trace);
         trace.vanished = activity.vanished().map(|path| bounds.recorded(path, false));
         trace.replaced_result =
-            activity.has_written(&Bytes::from(host.workspace().result_folder(bounds.node).as_path()));
+            activity.has_displaced(&Bytes::from(host.workspace().result_folder(bounds.node).as_path()));
         Trace { commands: activity.commands(bounds), ..trace }
     }
 
@@ -121,7 +124,7 @@ impl<'a> Observer<'a> {
             return None;
         }
         let found = self.resolver.resolve(access.pid, path, access.follow, self.bounds);
-        let is_met = self.meet(&found, access.pid, needed == Judged::Changing);
+        let is_met = self.meet(&found, access);
         let verdict = if needed == Judged::Changing { self.write(&found, access) } else { self.read(&found, access) };
         let is_plain = found.real == path && found.kind != Some(Kind::Link) && !self.fickle.contains(path);
         if verdict.is_none() && is_plain && is_met {
@@ -145,7 +148,8 @@ impl<'a> Observer<'a> {
     }
 
     /// Makes a path and the links to it known to the activity. Returns what [`Activity::meet`] does.
-    fn meet(&mut self, found: &Resolved, pid: Pid, is_write: bool) -> bool {
+    fn meet(&mut self, found: &Resolved, Access { pid, intent, .. }: Access) -> bool {
+        let is_write = !intent.only_looks() && !matches!(intent, Intent::Read | Intent::Run | Intent::List);
         // What lies outside is still the project's, if that is where the way to it starts.
         let is_named_from_project =
             found.is_from_project || found.links.iter().any(|link| self.bounds.zone(link) == Zone::Project);
@@ -162,14 +166,14 @@ impl<'a> Observer<'a> {
         };
         for (link, place) in found.links.iter().filter_map(|link| Some((link, place(link)?))) {
             self.activity.meet(pid, link, place, Some(Kind::Link), false);
-            self.activity.read(pid, link, Intent::Read);
+            self.activity.read(pid, link, if intent.only_looks() { Intent::Test } else { Intent::Read });
         }
         place(&found.real).is_none_or(|place| self.activity.meet(pid, &found.real, place, found.kind, is_write))
     }
 
     /// Forgets what may not hold once a name is made, moved or removed.
     fn forget(&mut self, found: &Resolved, intent: Intent) {
-        if intent != Intent::Create {
+        if !matches!(intent, Intent::Create | Intent::Arrive) {
             self.resolver.forget(&found.real, intent != Intent::Remove);
         }
         if found.kind == Some(Kind::Folder) && matches!(intent, Intent::Move | Intent::Replace) {
@@ -279,9 +283,15 @@ impl<'a> Observer<'a> {
 
     fn write(&mut self, found: &Resolved, access: Access) -> Verdict {
         let (intent, exists) = (access.intent, found.kind.is_some());
+        if matches!(intent, Intent::Move | Intent::Share) {
+            self.lacks_source = !exists && self.bounds.zone(&found.real) != Zone::Volatile;
+            self.activity.forget_move();
+        }
         // These fail or do nothing of their own accord, and tell the program only whether the path is there.
         let is_idle = match intent {
             Intent::Create => exists,
+            Intent::Arrive => exists || self.lacks_source,
+            Intent::Replace => self.lacks_source,
             Intent::Remove | Intent::Move | Intent::Share | Intent::Alter => !exists,
             Intent::Overwrite | Intent::Append | Intent::Update => found.kind == Some(Kind::Special),
             _ => false,
@@ -298,6 +308,10 @@ impl<'a> Observer<'a> {
             Zone::Dependency | Zone::Stranger(_) | Zone::Kiln | Zone::Project => true,
         };
         if is_protected {
+            // Whether the path is there decides how the call fails.
+            if matches!(zone, Zone::Project | Zone::Host) {
+                self.read(found, access.as_to(Intent::Test));
+            }
             let path = self.bounds.recorded(&found.real, false);
             return match intent {
                 // Programs take this for another file system, and copy instead.
@@ -324,7 +338,7 @@ impl<'a> Observer<'a> {
                 .effects
                 .attempt(&found.real, !matches!(intent, Intent::Append | Intent::Update | Intent::Alter));
         }
-        if matches!(intent, Intent::Create | Intent::Remove | Intent::Move | Intent::Replace) {
+        if matches!(intent, Intent::Create | Intent::Arrive | Intent::Remove | Intent::Move | Intent::Replace) {
             self.forget(found, intent);
         }
         None
@@ -334,7 +348,7 @@ impl<'a> Observer<'a> {
     fn run(&mut self, path: &[u8], access: Access) -> Verdict {
         let mut found = self.resolver.resolve(access.pid, path, access.follow, self.bounds);
         for _ in 0..MOST_INTERPRETERS {
-            self.meet(&found, access.pid, false);
+            self.meet(&found, access);
             if let verdict @ Some(_) = self.read(&found, access) {
                 return verdict;
             }
@@ -375,6 +389,7 @@ fn is_disk_cache_entry(path: &[u8]) -> bool {
 
 impl Watcher for Observer<'_> {
     fn access(&mut self, pid: Pid, path: &[u8], intent: Intent, follow: bool) -> Verdict {
+        let follow = follow || path.ends_with(b"/") || path.ends_with(b"/.");
         let (access, program) = (Access { pid, intent, follow }, self.activity.process(pid).program);
         self.listings.accessed(program, path, intent == Intent::Read);
         match intent {
@@ -396,9 +411,9 @@ impl Watcher for Observer<'_> {
                 self.judge_once(path, access, Judged::Changing)
             }
             Intent::Run => self.run(path, access),
-            Intent::List | Intent::Create | Intent::Replace | Intent::Move | Intent::Share => {
+            Intent::List | Intent::Create | Intent::Arrive | Intent::Replace | Intent::Move | Intent::Share => {
                 let found = self.resolver.resolve(pid, path, follow, self.bounds);
-                self.meet(&found, pid, intent != Intent::List);
+                self.meet(&found, access);
                 if intent == Intent::List { self.read(&found, access) } else { self.write(&found, access) }
             }
         }
