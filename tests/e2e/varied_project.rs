@@ -54,7 +54,7 @@ impl VariedProject {
             Tool::Ninja => format!("cmake: {{install: false, after: '{collect}'}}"),
             Tool::CMakeWithMake => format!("cmake: {{install: false, generator: Unix Makefiles, after: '{collect}'}}"),
             Tool::Make => format!("incremental: true\n    run: 'make -s; {collect}'"),
-            Tool::Bazel => "bazel: {targets: ':all', flags: [--spawn_strategy=local, \"--action_env=CPATH=${{ out('dep') }}/include\"], outputs: ['*.txt', '*.bin', '*.so']}".to_owned(),
+            Tool::Bazel => "bazel: {targets: ':all', flags: [--spawn_strategy=local, \"--action_env=CPATH=${{ out('dep') }}/include:@ROOT@/system\"], outputs: ['*.txt', '*.bin', '*.so']}".to_owned(),
         };
         let project = Project::new(&format!(
             "nodes:\n  dep: {{dir: dep}}\n  app:\n    source: ./src\n    deps: dep\n    {build}\n"
@@ -247,7 +247,6 @@ cc_binary(
     name = '{program}.bin',
     srcs = glob(['main.c', 'a.c', 'b.c', 'c.c', '**/*.h']) + ['{header}'],
     copts = ['-DVERSION={version}', '-Ifirst', '-I$(BINDIR)/gen', '-I$(BINDIR)/moved', '-Isecond'],
-    features = ['-dependency_file'],
 )
 cc_binary(name = 'liblib.so', srcs = ['lib.c'], linkshared = True, linkopts = ['-Wl,--version-script=lib.map'])
 cc_binary(name = 'maker.bin', srcs = ['maker.c'])
