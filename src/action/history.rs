@@ -10,10 +10,13 @@
 //! | was started by a make or ninja whose own inputs have changed | the node runs from clean |
 
 use super::answers::{Answers, Files};
+use super::bazel::{is_bazel_output, is_marker, runfiles_tree};
+use super::intake::Intake;
 use super::past::{Doubt, Entry, Past, State, distinct};
+use super::review::{Ending, Review, Verdict, review};
 use crate::disk;
-use crate::exec::trace::{Command, Commands, Handling, Origin, Part, PathId, Query, Use};
-use crate::model::{Bytes, Digest, Map, Set};
+use crate::exec::trace::{Command, Commands, Origin, Part, PathId, Query, Use};
+use crate::model::{Digest, Map, Set};
 use crate::workspace::Stamp;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -34,15 +37,6 @@ pub struct History {
     /// Every path that this round's Bazel has looked at.
     #[serde(skip)]
     known_to_bazel: Option<Set<PathId>>,
-}
-
-/// How a round's commands ended.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Ending {
-    Succeeded,
-    Failed,
-    /// By Ctrl-C or a timeout.
-    Stopped,
 }
 
 #[derive(Debug, PartialEq)]
@@ -171,8 +165,9 @@ impl History {
         }
     }
 
-    /// Adds a step that succeeded, and that is skipped for as long as all that it used stays the same.
-    pub fn add_step(&mut self, identity: Digest, name: &str, mut commands: Commands, files: &Files) {
+    /// Adds a step that succeeded, and that is skipped for as long as all that it used stays the same. Returns why the
+    /// folder is of no further use.
+    pub fn add_step(&mut self, identity: Digest, name: &str, mut commands: Commands, files: &Files) -> Option<String> {
         if let Some(index) = self.past.step(identity) {
             self.touched.extend(&self.past.entries()[index].command.outputs);
             self.past.entries()[index].command.outputs.iter().for_each(|path| _ = self.stamps.remove(path));
@@ -187,7 +182,10 @@ impl History {
         known.extend(folders);
         distinct(known);
         self.add(commands, files);
-        self.past.excuse_ninja(self.past.entries().len() - 1);
+        let step = self.past.entries().len() - 1;
+        self.past.excuse_ninja(step);
+        let path = self.answers.path(self.past.read_ahead(step)?);
+        Some(format!("{name} read {path}, which a clean run makes only later"))
     }
 
     /// Adds what a step made that no later run may see. `except` is the step whose files were put back in its place.
@@ -204,35 +202,12 @@ impl History {
     }
 
     /// Adds the commands of a step that has ended, in whichever way.
-    pub fn add(&mut self, Commands { paths, list, folders, removed }: Commands, files: &Files) {
-        let is_source: Vec<bool> = paths.iter().map(|path| files.is_source(path)).collect();
-        let mut is_written = vec![false; paths.len()];
-        list.iter().flat_map(|(command, _)| &command.outputs).for_each(|&id| is_written[id as usize] = true);
-        let mut ids = Renumbering { answers: &mut self.answers, ids: vec![None; paths.len()], paths: &paths };
-        if list.iter().any(|(command, _)| command.part == Part::Bazel) {
-            let outputs = (0..).zip(&paths).filter(|(_, path)| is_bazel_output(path));
-            self.known_to_bazel.get_or_insert_default().extend(outputs.map(|(id, _)| ids.of(id)));
+    pub fn add(&mut self, commands: Commands, files: &Files) {
+        let Intake { mut new, removed, touched, met_by_bazel } = Intake::of(commands, &mut self.answers, files);
+        self.touched.extend(touched);
+        if let Some(met) = met_by_bazel {
+            self.known_to_bazel.get_or_insert_default().extend(met);
         }
-        let removed: Set<PathId> = ids.of_all(removed).into_iter().collect();
-        self.touched.extend(ids.of_all(folders).into_iter().chain(removed.iter().copied()));
-        let mut new = Vec::with_capacity(list.len());
-        for (mut command, handling) in list {
-            let part = command.part;
-            self.touched.extend(command.outputs.iter().map(|&id| ids.of(id)));
-            command.outputs.retain(|&id| is_worth_keeping(part, &paths[id as usize]));
-            let facts = |used: Use| (is_source[used.path() as usize], is_written[used.path() as usize]);
-            let kept =
-                command.uses.iter().filter_map(|&used| reduce(used, part, &paths[used.path() as usize], facts(used)));
-            let kept = kept
-                .filter(|used| used.origin() != Origin::Work || command.outputs.binary_search(&used.path()).is_err());
-            command.uses = kept.map(|used| Use::new(ids.of(used.path()), used.origin(), used.query())).collect();
-            distinct(&mut command.uses);
-            (command.outputs, command.results) = (ids.of_all(command.outputs), ids.of_all(command.results));
-            let [fresh, appended, read_early] = [handling.fresh, handling.appended, handling.read_early]
-                .map(|list| ids.of_all(list.into_iter().filter(|&id| !is_source[id as usize])));
-            new.push((Entry { command, outdated: Vec::new(), doubt: None }, Handling { fresh, appended, read_early }));
-        }
-
         let changed = self.renew_work(files);
         for (entry, handling) in new.iter_mut().filter(|(entry, _)| entry.command.part == Part::Job) {
             // It ran before the command that makes one of its inputs, and so read what an earlier run had left.
@@ -272,78 +247,16 @@ impl History {
         if let Some(why) = self.void_because(files) {
             return Ok(if ending == Ending::Stopped { Ruling::Stands } else { Ruling::Clean(why) });
         }
-        // Each command that must run again, and the one that is the cause.
-        let (past, states) = (&self.past, self.past.states());
-        let cause = |(index, entry): (usize, &Entry)| match states[index] {
-            State::Stale(cause) if !entry.command.outputs.is_empty() => Some((index, cause)),
-            _ => (entry.doubt.is_some() || (!entry.command.results.is_empty() && !past.is_new(index)))
-                .then_some((index, index)),
-        };
-        let stale: Vec<(usize, usize)> = past.entries().iter().enumerate().filter_map(cause).collect();
-        let decisive: Vec<(usize, usize)> = match ending {
-            Ending::Succeeded => stale.clone(),
-            Ending::Failed => self.behind_failure(&stale),
-            Ending::Stopped => Vec::new(),
-        };
-        let is_past_help = |(index, _): &&(usize, usize)| past.entries()[*index].doubt == Some(Doubt::Discarded);
-        let ruling = match (decisive.iter().find(|it| !is_past_help(it)), decisive.iter().find(is_past_help)) {
-            (Some((_, cause)), _) => Ruling::Again(self.describe(*cause, files)),
-            (None, Some((_, cause))) => {
-                Ruling::Clean(format!("{}, and the build did not run it again", self.describe(*cause, files)))
+        let Review { verdict, doomed } = review(&self.past, ending);
+        let ruling = match verdict {
+            Verdict::Stands => leftover.map_or(Ruling::Stands, Ruling::Again),
+            Verdict::Again(cause) => Ruling::Again(self.describe(cause, files)),
+            Verdict::PastHelp(cause) => {
+                Ruling::Clean(format!("{}, and the build did not run it again", self.describe(cause, files)))
             }
-            (None, None) => leftover.map_or(Ruling::Stands, Ruling::Again),
         };
-
-        let mut doomed: Vec<usize> = stale.iter().map(|(index, _)| *index).collect();
-        if ending == Ending::Succeeded {
-            doomed.extend(past.guards(&doomed));
-        } else {
-            doomed.extend(self.unfinished());
-        }
-        doomed.retain(|&index| {
-            !matches!(past.entries()[index].command.part, Part::Step | Part::Make | Part::Ninja | Part::Bazel)
-        });
-        // What only writes into `$out` has nothing to lose, and gets its turn once the rest succeeds.
-        doomed.retain(|&index| {
-            let command = &past.entries()[index].command;
-            !command.outputs.is_empty()
-                || command.has_failed
-                || (ending == Ending::Succeeded && !command.results.is_empty())
-        });
         doomed.into_iter().try_for_each(|index| self.discard(index, files))?;
         Ok(ruling)
-    }
-
-    /// Those of the `stale` commands that may have made this round fail.
-    fn behind_failure(&self, stale: &[(usize, usize)]) -> Vec<(usize, usize)> {
-        let entries = self.past.entries();
-        let mut behind = Vec::new();
-        for culprit in self.past.culprits() {
-            let suppliers = self.past.suppliers(culprit);
-            let is_behind = |(index, _): &&(usize, usize)| match entries[culprit].command.part {
-                Part::Job | Part::Step => suppliers.contains(index),
-                // It may have no rule for a file that was removed.
-                Part::Make | Part::Ninja => entries[*index].doubt == Some(Doubt::Discarded),
-                Part::Script | Part::Informant => !entries[*index].command.outputs.is_empty(),
-                Part::Bazel => false,
-            };
-            behind.extend(stale.iter().filter(is_behind).filter(|(index, _)| !entries[*index].command.has_failed));
-        }
-        behind
-    }
-
-    /// The jobs that a failure or a stop cut short. make would take what they left for finished.
-    fn unfinished(&self) -> Vec<usize> {
-        let entries = self.past.entries();
-        let is_job = |index: &usize| entries[*index].command.part == Part::Job;
-        let is_cut = |&index: &usize| self.past.is_new(index) && entries[index].command.has_failed;
-        let mut jobs: Vec<usize> = (0..entries.len()).filter(is_job).filter(is_cut).collect();
-        // A recipe's last line may fail when its target is made already. Nothing would ever run that line again.
-        let is_under_make =
-            |index: &usize| self.past.starter(*index).is_some_and(|it| entries[it].command.part == Part::Make);
-        let last = jobs.iter().copied().rfind(is_under_make);
-        jobs.retain(|&index| !entries[index].command.outputs.is_empty() || Some(index) == last);
-        jobs
     }
 
     /// Bazel looks at the outputs of every action that the targets need, so any other is an earlier build's. Returns
@@ -387,63 +300,4 @@ impl History {
             .for_each(|used| is_needed[used.index()] = true);
         self.answers.retain(|used| is_needed[used.index()]);
     }
-}
-
-/// From one step's numbers for paths to the history's. Most of the paths that a step meets are never kept.
-struct Renumbering<'a> {
-    answers: &'a mut Answers,
-    paths: &'a [Bytes],
-    ids: Vec<Option<PathId>>,
-}
-
-impl Renumbering<'_> {
-    fn of(&mut self, id: PathId) -> PathId {
-        *self.ids[id as usize].get_or_insert_with(|| self.answers.id(self.paths[id as usize].clone()))
-    }
-
-    fn of_all(&mut self, ids: impl IntoIterator<Item = PathId>) -> Vec<PathId> {
-        let mut ids = ids.into_iter().map(|id| self.of(id)).collect();
-        distinct(&mut ids);
-        ids
-    }
-}
-
-/// What counts of a use, for a command of this part. The pair says whether the source has the path, and whether the
-/// step has written to it.
-fn reduce(used: Use, part: Part, path: &[u8], (is_source, is_written): (bool, bool)) -> Option<Use> {
-    let query = match (used.origin(), used.query()) {
-        (Origin::Source, _) if !is_source => Query::Kind,
-        (Origin::Work, query) if is_source && !is_written && query != Query::Names => return None,
-        (Origin::Work, _) if part == Part::Ninja && !path.ends_with(b".ninja") => return None,
-        // The others look at a build folder to learn how far the build has come, which is no input.
-        (Origin::Work, query) if part != Part::Job && query != Query::Content => return None,
-        // They ask for a file's time, and get its size with it.
-        (_, Query::Size) if part != Part::Job => Query::Kind,
-        (_, query) => query,
-    };
-    Some(Use::new(used.path(), used.origin(), query))
-}
-
-/// A driver's own files are its own affair, but for those of Bazel's that kiln may have to remove.
-fn is_worth_keeping(part: Part, output: &[u8]) -> bool {
-    match part {
-        Part::Make | Part::Ninja => false,
-        Part::Bazel => is_marker(output) || is_bazel_output(output),
-        _ => true,
-    }
-}
-
-fn is_marker(path: &[u8]) -> bool {
-    path.ends_with(b".marker") && Bytes::split(path).0.ends_with(b"/external")
-}
-
-/// Whether it lies in a `bazel-out/CONFIGURATION/bin`.
-fn is_bazel_output(path: &[u8]) -> bool {
-    let mut names = path.split(|&byte| byte == b'/').skip_while(|name| *name != b"bazel-out");
-    names.nth(2) == Some(b"bin") && names.next().is_some()
-}
-
-/// The `NAME.runfiles` folder that a path lies in. Bazel looks only at its manifest.
-fn runfiles_tree(path: &[u8]) -> Option<&[u8]> {
-    Bytes::folders_above(path).find(|folder| folder.ends_with(b".runfiles"))
 }

@@ -4,11 +4,15 @@
 //! folder has a [`History`], which says after each run whether anything in it was made from a file that has changed.
 
 mod answers;
+mod bazel;
 mod history;
+mod intake;
 mod ninja;
 mod past;
+mod review;
 mod set_aside;
 
 pub use answers::Files;
-pub use history::{Ending, History, Ruling};
+pub use history::{History, Ruling};
+pub use review::Ending;
 pub use set_aside::SetAside;

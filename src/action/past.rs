@@ -30,7 +30,7 @@ pub(super) enum Doubt {
     Discarded,
 }
 
-/// Each but the first names the command that is the cause.
+/// `Stale` and `Void` name the command that is the cause.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum State {
     Fresh,
@@ -134,6 +134,17 @@ impl Past {
         }
     }
 
+    /// A file that a step has read, and that only the build after it makes.
+    pub(super) fn read_ahead(&self, step: usize) -> Option<PathId> {
+        let uses = &self.entries[step].command.uses;
+        let mut built = self
+            .entries
+            .iter()
+            .filter(|entry| entry.command.part != Part::Step)
+            .flat_map(|entry| &entry.command.outputs);
+        built.find(|&&path| uses.binary_search(&Use::new(path, Origin::Work, Query::Content)).is_ok()).copied()
+    }
+
     pub(super) fn remove_step(&mut self, index: usize) {
         self.entries[index].retire();
         self.entries[index].command.part = Part::Job;
@@ -152,6 +163,8 @@ impl Past {
                 by_identity.insert(command.identity, index);
             }
         }
+        let of_steps = new.iter().filter(|(entry, _)| entry.command.part == Part::Step);
+        let by_step: Set<PathId> = of_steps.flat_map(|(_, handling)| &handling.fresh).copied().collect();
         let mut appended_by_one = Map::<PathId, bool>::default();
         for (old, state) in self.entries.iter_mut().zip(states).filter(|(old, _)| old.is_live()) {
             let mut files = old.command.outputs.iter().chain(&old.command.results);
@@ -171,7 +184,12 @@ impl Past {
                     inherit(&mut new[heir], old, state, |path| !written.contains(path) && !removed.contains(path))
                 }
                 // A job that another has only added to still answers for the file.
-                None if old.command.part == Part::Job => old.command.outputs.retain(|path| !removed.contains(path)),
+                None if old.command.part == Part::Job => {
+                    old.command.outputs.retain(|path| !removed.contains(path));
+                    // A configure step may put a stand-in where the job's file was.
+                    let is_overwritten = old.command.outputs.iter().any(|path| by_step.contains(path));
+                    old.doubt = old.doubt.or(is_overwritten.then_some(Doubt::Mixed));
+                }
                 None => {
                     old.command.outputs.retain(|path| !removed.contains(path) && !written.contains(path));
                     old.command.results.clear();

@@ -306,11 +306,11 @@ impl Attempt<'_> {
             memo().history.add_litter(trace.commands, Some(identity));
             return outcome;
         }
-        if let Some(target) = aside.keep_unchanged(&step.renews)? {
-            *followed.objection.lock().unwrap() = Some(format!("{target} is no longer built"));
-        }
+        let lost = aside.keep_unchanged(&step.renews)?.map(|target| format!("{target} is no longer built"));
         memo().facts.extend(trace.facts);
-        memo().history.add_step(identity, &step.label, trace.commands, files);
+        if let objection @ Some(_) = lost.or(memo().history.add_step(identity, &step.label, trace.commands, files)) {
+            *followed.objection.lock().unwrap() = objection;
+        }
         Ok(())
     }
 }

@@ -120,6 +120,16 @@ impl Workspace {
         }
         parallel::map::<_, _, Result<()>>(&doomed, parallel::MANY, |path| disk::remove(&path.under(folder)))?;
 
+        // Python compares a source's size and whole seconds with its bytecode, which a quick edit can leave as they were.
+        let is_python = |path: &&Bytes| path.ends_with(b".py") && old.position(path).is_some();
+        let edited = tasks.iter().map(|task| &entries[task.index].path).filter(is_python);
+        let caches: Set<Bytes> = edited.map(|path| Bytes::join(Bytes::split(path).0, b"__pycache__")).collect();
+        let is_real = |cache: &&Bytes| {
+            let above = old.position(Bytes::split(cache).0);
+            wanted.get(cache).is_none() && above.is_some_and(|at| stays[at] && old.entries[at].kind == Kind::Folder)
+        };
+        caches.iter().filter(is_real).try_for_each(|cache| disk::remove(&cache.under(folder)))?;
+
         // Threads take whole folders, since the kernel creates one file at a time in each.
         let (folder_tasks, mut tasks): (Vec<_>, Vec<_>) =
             tasks.into_iter().partition(|task| matches!(task.item, Item::Folder));

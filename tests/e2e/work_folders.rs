@@ -86,6 +86,29 @@ fn a_new_source_or_a_mistake_in_the_lists_keeps_the_folder_and_a_lost_target_doe
 }
 
 #[test]
+fn configuring_again_neither_sees_nor_spoils_what_the_build_has_made() {
+    let finds = "add_custom_target(t ALL COMMAND echo \"set(SEEN yes)\" > later.cmake VERBATIM)
+include(${CMAKE_BINARY_DIR}/later.cmake OPTIONAL)\nfile(WRITE ${CMAKE_BINARY_DIR}/f \"${SEEN}\")";
+    let spoils = "file(WRITE ${CMAKE_BINARY_DIR}/f stand-in)
+add_custom_command(OUTPUT stamp COMMAND echo -n > f COMMAND touch stamp)\nadd_custom_target(t ALL DEPENDS stamp)";
+    for lists in [finds, spoils] {
+        let project = cmake(&format!("{lists}\ninstall(FILES ${{CMAKE_BINARY_DIR}}/f DESTINATION .)"));
+        project.build("");
+        project.edit("src/CMakeLists.txt", "project(", "# edited\nproject(").build("").ran("a");
+        assert_eq!(project.read("out/a/f"), "");
+    }
+}
+
+#[test]
+fn python_takes_no_old_bytecode_for_a_quick_edit() {
+    let project = make("f: m.py\n\t/usr/bin/python3 -E -c 'import m; print(m.V)' > f\n", "make -s; cp f \"$out\"");
+    for value in 1..=4 {
+        project.write("src/m.py", &format!("V = {value}")).build("");
+        assert_eq!(project.read("out/a/f"), format!("{value}\n"));
+    }
+}
+
+#[test]
 fn what_the_last_script_does_to_the_build_folder_is_undone() {
     let project = cmake("add_executable(p p.c)\nadd_executable(q q.c)");
     project.edit(

@@ -177,6 +177,14 @@ impl Activity {
                 }
             }
         }
+        // What a script writes itself may hold what its informants told it. The step's own script runs every time.
+        for (index, (command, _)) in list.iter().enumerate().filter(|(_, (command, _))| command.part == Part::Informant)
+        {
+            let mut above = std::iter::successors(command.parent, |&parent| list[parent].0.parent);
+            let script = above.find(|&parent| list[parent].0.part != Part::Informant).filter(|&script| script > 0);
+            let writes = |&script: &usize| list[script].0.part == Part::Script && !list[script].0.outputs.is_empty();
+            flows.extend(script.filter(writes).map(|script| (script, index)));
+        }
         let mut flows: Vec<(usize, usize)> = flows.into_iter().filter(|(reader, writer)| reader != writer).collect();
         flows.sort_unstable();
         for (reader, writer) in flows {

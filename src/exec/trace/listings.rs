@@ -55,7 +55,7 @@ impl Listings {
         if is_script && is_read && !self.scripts.contains(path) {
             self.scripts.insert(path.to_vec());
         } else if is_script && let Some(package) = Bytes::split(path).1.strip_suffix(b"Config.cmake") {
-            self.packages.insert(Bytes(package.to_ascii_lowercase()));
+            self.packages.extend((!package.is_empty()).then(|| Bytes(package.to_ascii_lowercase())));
         }
     }
 
