@@ -145,7 +145,7 @@ fn ngraph_tf_with_tensorflow_from_pip_or_with_mkl_and_a_given_abi() {
     );
     for node in ["tensorflow-built", "openvino-built", "bridge"] {
         project.kiln(&format!("log {node}")).says("-march=native");
-        project.kiln(&format!("explain {node} {arguments}")).says("the CPU (for -march=native)");
+        project.kiln(&format!("explain {node} {arguments}")).says("the CPU's features");
     }
 }
 

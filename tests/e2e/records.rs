@@ -132,6 +132,18 @@ touch /usr/local/lib/libquux2.a; kiln build; mkdir /opt/kit-7; kiln build; cat o
 }
 
 #[test]
+fn gold_links_again_for_a_library_that_it_looked_for_and_for_no_other() {
+    for options in ["-lquux", "@options"] {
+        let link = format!("cc -fuse-ld=gold main.c -L/usr/local/lib {options} -o $out/p");
+        let project = script(&format!("if {link}; then echo yes; else echo no; fi > $out/f"));
+        project.write("main.c", "int main(void) {}").write("options", "-lquux\n");
+        let steps = "kiln build; touch /usr/local/lib/libunrelated.{a,so,so.1}; kiln build
+ar rc /usr/local/lib/libquux.a; kiln build; cat out/a/f";
+        assert_eq!(on_changed_system(&project, "/usr/local/lib", steps), "1 ran 0 ran 1 ran yes");
+    }
+}
+
+#[test]
 fn a_python_script_on_path_does_not_depend_on_its_neighbours() {
     let project = script("tool > $out/f");
     project

@@ -1,7 +1,8 @@
 //! Programs that list a crowded folder only to search it, and what they may have been searching for.
 //!
 //! The kernel never hears the name that CMake's `find_library` wants, so it is taken to be any word of the scripts
-//! that CMake read. `find_package` gives its name away by asking for `NAMEConfig.cmake`.
+//! that CMake read. `find_package` gives its name away by asking for `NAMEConfig.cmake`. The gold linker wants
+//! what its `-l` options name, and what it goes on to open.
 
 use super::left_out;
 use super::program::Program;
@@ -17,6 +18,11 @@ const LARGEST_SCRIPT: u64 = 4 << 20;
 pub(super) struct Listings {
     by_scripts: BTreeSet<Bytes>,
     by_python: BTreeSet<Bytes>,
+    by_linker: BTreeSet<Bytes>,
+    /// How the names start that the linker wanted, in lower case.
+    linked: BTreeSet<Bytes>,
+    /// The names of the files that hold more of the linker's options, until it reads them.
+    option_files: Set<Vec<u8>>,
     scripts: Set<Vec<u8>>,
     /// The arguments of CMake and make.
     arguments: Vec<u8>,
@@ -34,6 +40,7 @@ impl Listings {
             Program::Make if is_on_path || left_out::is_crowded(folder) => &mut self.by_scripts,
             // The folder of the script that it runs.
             Program::Python if is_on_path => &mut self.by_python,
+            Program::Gold => &mut self.by_linker,
             _ => return false,
         };
         searched.insert(as_path(folder).into());
@@ -43,10 +50,35 @@ impl Listings {
     pub(super) fn started(&mut self, program: Program, arguments: &[u8]) {
         if matches!(program, Program::CMake | Program::Make) && !arguments.windows(4).any(|part| part == b"\0-E\0") {
             self.arguments.extend(arguments);
+        } else if program == Program::Gold {
+            self.link(arguments);
+        }
+    }
+
+    fn link(&mut self, options: &[u8]) {
+        let mut words = options.split(|byte| b"\0 \t\r\n\"'".contains(byte)).filter(|word| !word.is_empty());
+        while let Some(word) = words.next() {
+            let name = match word {
+                b"-l" | b"--library" => words.next(),
+                [b'@', file @ ..] => {
+                    self.option_files.insert(Bytes::split(file).1.to_vec());
+                    None
+                }
+                _ => word.strip_prefix(b"--library=").or(word.strip_prefix(b"-l")),
+            };
+            let wanted = match name {
+                None | Some([] | [b':']) => continue,
+                Some([b':', file @ ..]) => file.to_vec(),
+                Some(name) => [b"lib", name, b"."].concat(),
+            };
+            self.linked.insert(Bytes(wanted.to_ascii_lowercase()));
         }
     }
 
     pub(super) fn accessed(&mut self, program: Program, path: &[u8], is_read: bool) {
+        if program == Program::Gold && is_read {
+            return self.read_by_linker(path);
+        }
         let is_script = match program {
             Program::Make => !super::program::is_bookkeeping(path),
             Program::CMake => path.ends_with(b".cmake") || path.ends_with(b"/CMakeLists.txt"),
@@ -59,10 +91,22 @@ impl Listings {
         }
     }
 
+    fn read_by_linker(&mut self, path: &[u8]) {
+        let name = Bytes::split(path).1;
+        if self.option_files.remove(name) {
+            self.link(&std::fs::read(as_path(path)).unwrap_or_default());
+        } else if name.starts_with(b"lib") {
+            // `libz.so` would have been taken before `libz.a`.
+            let stem = name.split_inclusive(|&byte| byte == b'.').next().unwrap_or(name);
+            self.linked.insert(Bytes(stem.to_ascii_lowercase()));
+        }
+    }
+
     pub(super) fn conclude(self) -> impl Iterator<Item = Probe> {
         let of_scripts = (!self.by_scripts.is_empty()).then(|| self.sought_by_scripts());
         let of_python = Sought { folders: self.by_python.into_iter().collect(), modules: true, ..Sought::default() };
-        let all = of_scripts.into_iter().chain([of_python]);
+        let (folders, prefixes) = (self.by_linker.into_iter().collect(), self.linked.into_iter().collect());
+        let all = of_scripts.into_iter().chain([of_python, Sought { folders, prefixes, ..Sought::default() }]);
         all.filter(|sought| !sought.folders.is_empty()).map(|sought| Probe::Matches(sought.into()))
     }
 

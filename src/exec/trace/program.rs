@@ -13,6 +13,8 @@ pub(super) enum Program {
     Python,
     Java,
     Ldconfig,
+    /// The linker that Bazel prefers.
+    Gold,
     #[default]
     Other,
 }
@@ -26,6 +28,7 @@ impl Program {
             "cmake" | "cmake3" => Program::CMake,
             "java" | "javac" => Program::Java,
             "ldconfig" | "ldconfig.real" => Program::Ldconfig,
+            _ if name.ends_with("ld.gold") || name == "gold" => Program::Gold,
             // Bazel names the process after its workspace, as `bazel(src)`.
             _ if name.starts_with("bazel(") => Program::Bazel,
             _ if name.starts_with("python") => Program::Python,
