@@ -85,6 +85,14 @@ need_ninja() {
   link ninja/bin/ninja
 }
 
+need_meson() {
+  have meson && return
+  from_pip meson 'meson>=1,<2'
+  # Python looks for modules beside the script.
+  mv "$tools/meson/bin/meson" "$tools/meson/meson.py"
+  link meson/meson.py meson
+}
+
 need_patchelf() {
   at_least 0.14 patchelf --version && return
   from_pip patchelf 'patchelf>=0.17,<1'

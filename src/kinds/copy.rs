@@ -20,7 +20,7 @@ pub(super) struct Rule {
     /// Copy what links point at, not the links.
     #[serde(default)]
     follow: bool,
-    /// Set the RUNPATH of the programs and shared libraries.
+    /// Set the run path of the programs and shared libraries.
     rpath: Option<Vec<String>>,
 }
 

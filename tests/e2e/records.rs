@@ -132,6 +132,29 @@ touch /usr/local/lib/libquux2.a; kiln build; mkdir /opt/kit-7; kiln build; cat o
 }
 
 #[test]
+fn a_pattern_without_a_start_takes_every_name_of_a_crowded_folder() {
+    let project = script("make -s > $out/f");
+    project.write("Makefile", "all: ; echo $(wildcard /opt/*/bin)\n");
+    let steps = "kiln build; mkdir -p /opt/new/bin; kiln build; cat out/a/f";
+    assert_eq!(on_changed_system(&project, "/opt", steps), "1 ran 1 ran /opt/new/bin");
+}
+
+#[test]
+fn make_and_meson_do_not_run_again_for_an_unrelated_package() {
+    let make = script("make -s > $out/f");
+    make.write("Makefile", "all: /usr/local/include/used.h ; cat $<\n");
+    let meson = script("LIBRARY_PATH=/usr/local/lib meson setup $KILN_WORK/b");
+    meson.write("meson.build", "project('p', 'c')\nmeson.get_compiler('c').find_library('quux', required: false)\n");
+    for (project, used) in [(make, "include/used.h"), (meson, "lib/libquux.a")] {
+        let steps = format!(
+            "touch /usr/local/include/used.h; kiln build
+touch /usr/local/{{include/unrelated.h,lib/libunrelated.so}}; kiln build; echo '!<arch>' > /usr/local/{used}; kiln build"
+        );
+        assert_eq!(on_changed_system(&project, "/usr/local/include /usr/local/lib", &steps), "1 ran 0 ran 1 ran");
+    }
+}
+
+#[test]
 fn gold_links_again_for_a_library_that_it_looked_for_and_for_no_other() {
     for options in ["-lquux", "@options"] {
         let link = format!("cc -fuse-ld=gold main.c -L/usr/local/lib {options} -o $out/p");

@@ -240,3 +240,25 @@ fn cmake_installs_from_its_build_folder_what_it_built() {
         );
     }
 }
+
+#[test]
+fn a_cargo_build_script_runs_again_for_data_that_it_does_not_list() {
+    let tools = std::path::Path::new(env!("CARGO")).parent().unwrap().display();
+    let build =
+        format!("PATH='{tools}':$PATH cargo build --offline --target-dir $KILN_WORK/t; $KILN_WORK/t/debug/p > $out/f");
+    let project = make("", &build);
+    let main =
+        |word| format!(r#"fn main() {{ print!("{word} {{}}", include_str!(concat!(env!("OUT_DIR"), "/copy"))) }}"#);
+    project.write("src/Cargo.toml", "[package]\nname = 'p'\nedition = '2021'\n[workspace]\n").write(
+        "src/build.rs",
+        r#"fn main() {
+            println!("cargo:rerun-if-changed=build.rs");
+            std::fs::copy("data", std::env::var("OUT_DIR").unwrap() + "/copy").unwrap();
+        }"#,
+    );
+    project.write("src/data", "1").write("src/src/main.rs", &main("a")).build("");
+    project.write("src/src/main.rs", &main("b")).build("").says("; incremental").omits("clean");
+    assert_eq!(project.read("out/a/f"), "b 1");
+    project.write("src/data", "2").build("");
+    assert_eq!(project.read("out/a/f"), "b 2");
+}

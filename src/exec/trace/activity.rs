@@ -149,9 +149,9 @@ impl Activity {
             *id = self.processes.len() - 1;
         }
         let process = &mut self.processes[*id];
-        let first = arguments.split(|&byte| byte == 0).next().unwrap_or_default();
-        process.name = Bytes::from(Bytes::split(first).1).to_string();
-        process.program = Program::named(&process.name);
+        let mut names = arguments.split(|&byte| byte == 0).map(|argument| Bytes::split(argument).1);
+        process.name = Bytes::from(names.next().unwrap_or_default()).to_string();
+        process.program = Program::named(&process.name, names.next().unwrap_or_default());
         if self.detail == Detail::Commands {
             let start = process.start.get_or_insert_with(|| {
                 let folder = linux::current_folder(pid);
@@ -213,7 +213,7 @@ impl Activity {
         let query = match intent {
             Intent::Test | Intent::Enter => Query::Kind,
             // It may go on to take the bytecode in place of the file.
-            Intent::Look if process.program == Program::Python && path.ends_with(b".py") => Query::Content,
+            Intent::Look if process.program.is_python() && path.ends_with(b".py") => Query::Content,
             Intent::Look => Query::Size,
             Intent::List => Query::Names,
             _ => Query::Content,

@@ -55,7 +55,7 @@ static CALLERS_TEMPORARY: LazyLock<Option<Bytes>> =
 
 /// Folders that nearly every package adds to.
 const CROWDED: &[&str] = &["", "/etc", "/opt", "/usr", "/usr/local"];
-const LIBRARY_ROOTS: &[&str] = &["lib", "lib32", "lib64", "libx32", "share"];
+const LIBRARY_ROOTS: &[&str] = &["include", "lib", "lib32", "lib64", "libx32", "share"];
 
 static BYTECODE: LazyLock<Finder> = LazyLock::new(|| Finder::new("/__pycache__"));
 

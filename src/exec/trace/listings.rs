@@ -39,7 +39,9 @@ impl Listings {
             Program::CMake if is_on_path || is_prefix() || left_out::is_crowded(folder) => &mut self.by_scripts,
             Program::Make if is_on_path || left_out::is_crowded(folder) => &mut self.by_scripts,
             // The folder of the script that it runs.
-            Program::Python if is_on_path => &mut self.by_python,
+            _ if program.is_python() && is_on_path => &mut self.by_python,
+            // It takes any one library, to learn whether the folder is for 32 or 64 bits.
+            Program::Meson if left_out::is_crowded(folder) => return true,
             Program::Gold => &mut self.by_linker,
             _ => return false,
         };
@@ -103,14 +105,16 @@ impl Listings {
     }
 
     pub(super) fn conclude(self) -> impl Iterator<Item = Probe> {
-        let of_scripts = (!self.by_scripts.is_empty()).then(|| self.sought_by_scripts());
+        let of_scripts = (!self.by_scripts.is_empty()).then(|| self.sought_by_scripts()).into_iter().flatten();
         let of_python = Sought { folders: self.by_python.into_iter().collect(), modules: true, ..Sought::default() };
         let (folders, prefixes) = (self.by_linker.into_iter().collect(), self.linked.into_iter().collect());
-        let all = of_scripts.into_iter().chain([of_python, Sought { folders, prefixes, ..Sought::default() }]);
+        let all = of_scripts.chain([of_python, Sought { folders, prefixes, ..Sought::default() }]);
         all.filter(|sought| !sought.folders.is_empty()).map(|sought| Probe::Matches(sought.into()))
     }
 
-    fn sought_by_scripts(&self) -> Sought {
+    /// The second search is of the folders from which a script takes any name.
+    fn sought_by_scripts(&self) -> [Sought; 2] {
+        let mut globbed = BTreeSet::new();
         let (mut words, mut prefixes) = (BTreeSet::new(), self.packages.clone());
         prefixes.extend((!prefixes.is_empty()).then(|| "cmake".into()));
         let mut finds_libraries = false;
@@ -122,6 +126,7 @@ impl Listings {
             }
             finds_libraries |= asks;
             prefixes.extend(glob_prefixes(&text));
+            globbed.extend(self.by_scripts.iter().filter(|folder| globs_all_of(&text, folder)).cloned());
             // The name of a library may be written as `z`, `libz.so` or `-lz`.
             for word in Sought::words(&text) {
                 let stems = [Some(word), word.strip_prefix(b"lib")].into_iter().flatten();
@@ -140,7 +145,9 @@ impl Listings {
         }
         let libraries = words.into_iter().filter(|_| finds_libraries).collect::<Vec<_>>().join(&b' ');
         let (folders, prefixes) = (self.by_scripts.iter().cloned().collect(), prefixes.into_iter().collect());
-        Sought { folders, libraries: Bytes(libraries), prefixes, modules: false }
+        let any =
+            Sought { folders: globbed.into_iter().collect(), prefixes: vec![Bytes::default()], ..Sought::default() };
+        [Sought { folders, libraries: Bytes(libraries), prefixes, modules: false }, any]
     }
 }
 
@@ -166,4 +173,10 @@ fn glob_prefixes(text: &[u8]) -> impl Iterator<Item = Bytes> {
         (before.ends_with(b"/") && prefix.first().is_some_and(u8::is_ascii_alphabetic) && prefix != b"lib")
             .then(|| prefix.into())
     })
+}
+
+/// Whether a text has a pattern such as `/opt/*/bin` for the folder `/opt`.
+fn globs_all_of(text: &[u8], folder: &[u8]) -> bool {
+    let pattern = [&folder.to_ascii_lowercase()[..], b"/*"].concat();
+    memmem::find_iter(text, &pattern).any(|at| text[..at].last().is_none_or(|byte| b" \t\n\"'(;=\0".contains(byte)))
 }

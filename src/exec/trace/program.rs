@@ -11,6 +11,8 @@ pub(super) enum Program {
     Bazel,
     CMake,
     Python,
+    /// Python, when it runs Meson.
+    Meson,
     Java,
     Ldconfig,
     /// The linker that Bazel prefers.
@@ -20,8 +22,8 @@ pub(super) enum Program {
 }
 
 impl Program {
-    /// `name` is the last part of its first argument.
-    pub(super) fn named(name: &str) -> Program {
+    /// `name` and `script` are the last parts of its first two arguments.
+    pub(super) fn named(name: &str, script: &[u8]) -> Program {
         match name {
             "make" | "gmake" => Program::Make,
             "ninja" | "ninja-build" | "samu" | "cargo" => Program::Ninja,
@@ -31,9 +33,14 @@ impl Program {
             _ if name.ends_with("ld.gold") || name == "gold" => Program::Gold,
             // Bazel names the process after its workspace, as `bazel(src)`.
             _ if name.starts_with("bazel(") => Program::Bazel,
+            _ if name.starts_with("python") && matches!(script, b"meson" | b"meson.py") => Program::Meson,
             _ if name.starts_with("python") => Program::Python,
             _ => Program::Other,
         }
+    }
+
+    pub(super) fn is_python(self) -> bool {
+        matches!(self, Program::Python | Program::Meson)
     }
 
     /// Whether it runs only those of its commands that it takes for out of date.
