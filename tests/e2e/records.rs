@@ -155,6 +155,13 @@ touch /usr/local/{{include/unrelated.h,lib/libunrelated.so}}; kiln build; echo '
 }
 
 #[test]
+fn pip_does_not_depend_on_the_names_in_etc() {
+    let project = script("python3 -m pip download --no-index --find-links . -r none.txt --dest $out");
+    project.write("none.txt", "").build("").omits("not cached");
+    project.kiln("explain a").says("os-release").omits("the list of files in /etc:");
+}
+
+#[test]
 fn gold_links_again_for_a_library_that_it_looked_for_and_for_no_other() {
     for options in ["-lquux", "@options"] {
         let link = format!("cc -fuse-ld=gold main.c -L/usr/local/lib {options} -o $out/p");

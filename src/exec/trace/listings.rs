@@ -40,6 +40,8 @@ impl Listings {
             Program::Make if is_on_path || left_out::is_crowded(folder) => &mut self.by_scripts,
             // The folder of the script that it runs.
             _ if program.is_python() && is_on_path => &mut self.by_python,
+            // pip, and whoever else uses `distro`, looks for the file that names the distribution.
+            _ if program.is_python() && folder == b"/etc" => return true,
             // It takes any one library, to learn whether the folder is for 32 or 64 bits.
             Program::Meson if left_out::is_crowded(folder) => return true,
             Program::Gold => &mut self.by_linker,
