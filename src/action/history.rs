@@ -8,6 +8,8 @@
 //! | used something that has changed, or wrote into `$out` | its outputs are removed, and there is another round |
 //! | has lost its outputs that way before | the node runs from clean |
 //! | was started by a make or ninja whose own inputs have changed | the node runs from clean |
+//!
+//! A command that has run again must have met nothing of its own earlier run. Otherwise it too loses its outputs.
 
 use super::answers::{Answers, Files};
 use super::bazel::{is_bazel_output, is_marker, runfiles_tree};
@@ -69,6 +71,7 @@ impl History {
         match (outdated.first(), doubt) {
             (Some(&used), _) => format!("{}, which `{name}` had used", self.answers.describe(used, files)),
             (_, Some(Doubt::Mixed)) => format!("`{name}` left files of its earlier run in place"),
+            (_, Some(Doubt::Tainted)) => format!("`{name}` met what its earlier run had left"),
             (_, Some(Doubt::Discarded)) => format!("`{name}` lost its outputs"),
             (None, None) => format!("`{name}` had written into $out"),
         }
@@ -85,6 +88,7 @@ impl History {
             files.stat(self.answers.path(*path)).is_none_or(|now| !now.stamp.has_content_of(stamp)).then_some(*path)
         });
         let lost: Set<PathId> = lost.into_iter().flatten().collect();
+        let mut incomplete = Vec::new();
         for index in 0..self.past.entries().len() {
             let entry = self.past.entry_mut(index);
             let has_lost = entry.command.outputs.iter().any(|path| lost.contains(path));
@@ -97,12 +101,12 @@ impl History {
                     let markers: Vec<PathId> = markers.copied().collect();
                     self.remove(&markers, files)?;
                 }
-                Part::Job | Part::Script | Part::Informant if has_lost => self.discard(index, files)?,
+                Part::Job | Part::Script | Part::Informant if has_lost => incomplete.push(index),
                 _ => {}
             }
         }
         self.touched.extend(lost);
-        Ok(())
+        self.discard(incomplete, files)
     }
 
     fn remove(&mut self, paths: &[PathId], files: &Files) -> Result<()> {
@@ -114,17 +118,39 @@ impl History {
         Ok(())
     }
 
-    /// Removes a command's outputs, so that it has to run again.
-    fn discard(&mut self, index: usize, files: &Files) -> Result<()> {
-        let entry = self.past.entry_mut(index);
-        let outputs = entry.command.outputs.clone();
-        match (entry.command.part, entry.doubt) {
-            (_, Some(Doubt::Discarded)) => return Ok(()),
-            (Part::Job, _) => entry.doubt = Some(Doubt::Discarded),
-            // These run whenever the script that they belong to does.
-            _ => (entry.command.outputs, entry.command.results, entry.doubt) = Default::default(),
+    /// Removes the commands' outputs, so that they have to run again. So does whoever made a file that they altered.
+    fn discard(&mut self, mut open: Vec<usize>, files: &Files) -> Result<()> {
+        let mut folders = Vec::new();
+        while !open.is_empty() {
+            let mut removed = Vec::new();
+            for index in open {
+                let entry = self.past.entry_mut(index);
+                match (entry.command.part, entry.doubt) {
+                    (_, Some(Doubt::Discarded)) => {}
+                    (Part::Step, _) => entry.doubt = Some(Doubt::Mixed),
+                    (Part::Job, _) => {
+                        entry.doubt = Some(Doubt::Discarded);
+                        removed.extend(&entry.command.outputs);
+                        folders.extend(&entry.command.folders);
+                    }
+                    // These run whenever the script that they belong to does.
+                    _ => {
+                        removed.append(&mut entry.command.outputs);
+                        (entry.command.results, entry.doubt) = Default::default();
+                    }
+                }
+            }
+            self.remove(&removed, files)?;
+            open = self.past.first_makers(&removed);
+            open.retain(|&index| matches!(self.past.entries()[index].command.part, Part::Job | Part::Step));
         }
-        self.remove(&outputs, files)
+        // A command may take a folder that is there for work that is done. One that others have filled stays.
+        let mut places: Vec<PathBuf> =
+            folders.iter().filter_map(|&id| files.removable(self.answers.path(id))).collect();
+        places.sort_unstable_by(|a, b| b.cmp(a));
+        places.iter().for_each(|place| _ = std::fs::remove_dir(place));
+        self.touched.extend(folders);
+        Ok(())
     }
 
     /// `None` if a step's outputs are still good. Otherwise it is why they are not, if it has ever run.
@@ -210,6 +236,10 @@ impl History {
         }
         let changed = self.renew_work(files);
         for (entry, handling) in new.iter_mut().filter(|(entry, _)| entry.command.part == Part::Job) {
+            let had_content = |path: &PathId| self.stamps.get(path).is_some_and(|stamp| stamp.size > 0);
+            // The first command to alter a file of the configure step finds it as a clean run would.
+            let is_leftover = |path: &PathId| had_content(path) && self.past.is_made_by_job(*path);
+            entry.doubt = handling.reworked.iter().any(is_leftover).then_some(Doubt::Tainted);
             // It ran before the command that makes one of its inputs, and so read what an earlier run had left.
             let others = handling.read_early.iter().filter(|path| entry.command.outputs.binary_search(path).is_err());
             for used in
@@ -243,7 +273,7 @@ impl History {
         if is_clean {
             self.past.absolve();
         }
-        let leftover = if ending == Ending::Succeeded { self.sweep_bazel_out(files)? } else { None };
+        let leftover = if ending == Ending::Stopped { None } else { self.sweep_bazel_out(ending, files)? };
         if let Some(why) = self.void_because(files) {
             return Ok(if ending == Ending::Stopped { Ruling::Stands } else { Ruling::Clean(why) });
         }
@@ -255,18 +285,24 @@ impl History {
                 Ruling::Clean(format!("{}, and the build did not run it again", self.describe(cause, files)))
             }
         };
-        doomed.into_iter().try_for_each(|index| self.discard(index, files))?;
+        self.discard(doomed, files)?;
         Ok(ruling)
     }
 
     /// Bazel looks at the outputs of every action that the targets need, so any other is an earlier build's. Returns
-    /// a reason for another round if a script has had the chance to copy one.
-    fn sweep_bazel_out(&mut self, files: &Files) -> Result<Option<String>> {
+    /// a reason for another round if a script has had the chance to copy one, or if one may have made this round fail.
+    fn sweep_bazel_out(&mut self, ending: Ending, files: &Files) -> Result<Option<String>> {
         let Some(known) = self.known_to_bazel.take() else { return Ok(None) };
         let path = |id: &PathId| self.answers.path(*id);
         let trees: Set<&[u8]> = known.iter().filter_map(|id| runfiles_tree(path(id))).collect();
+        // After a failure, Bazel is sure to have looked only at the inputs of the actions that it started.
+        let started =
+            (0..).zip(self.past.entries()).filter(|(index, _)| ending == Ending::Failed && self.past.is_new(*index));
+        let uses = started.flat_map(|(_, entry)| &entry.command.uses);
+        let read: Set<PathId> = uses.filter(|used| used.query() == Query::Content).map(|used| used.path()).collect();
         let is_leftover = |id: &PathId| {
             is_bazel_output(path(id))
+                && (ending == Ending::Succeeded || read.contains(id))
                 && !known.contains(id)
                 && runfiles_tree(path(id)).is_none_or(|tree| !trees.contains(tree))
         };
@@ -285,8 +321,12 @@ impl History {
             let above = place.ancestors().skip(1).take_while(|folder| !folder.ends_with("bin"));
             above.into_iter().find(|folder| std::fs::remove_dir(folder).is_err());
         }
+        self.renew_work(files);
         let is_copied = self.past.entries().iter().any(|entry| !entry.command.results.is_empty());
-        Ok(leftovers.first().filter(|_| is_copied).map(|&id| format!("{} is no longer built", self.answers.path(id))))
+        Ok(leftovers
+            .first()
+            .filter(|_| is_copied || ending == Ending::Failed)
+            .map(|&id| format!("{} is no longer built", self.answers.path(id))))
     }
 
     /// Forgets all that no later run can ask about.

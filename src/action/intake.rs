@@ -12,13 +12,13 @@ pub(super) struct Intake {
     pub removed: Set<PathId>,
     /// All that the step wrote or removed.
     pub touched: Vec<PathId>,
-    /// If Bazel ran: what the step met in `bazel-bin`.
+    /// If Bazel ran: what it met in `bazel-bin`.
     pub met_by_bazel: Option<Vec<PathId>>,
 }
 
 impl Intake {
     pub(super) fn of(
-        Commands { paths, list, folders, removed }: Commands,
+        Commands { paths, list, folders, removed, known_to_bazel }: Commands,
         answers: &mut Answers,
         files: &Files,
     ) -> Intake {
@@ -26,7 +26,7 @@ impl Intake {
         let mut is_written = vec![false; paths.len()];
         list.iter().flat_map(|(command, _)| &command.outputs).for_each(|&id| is_written[id as usize] = true);
         let mut ids = Renumbering { answers, ids: vec![None; paths.len()], paths: &paths };
-        let in_bazel_bin = (0..).zip(&paths).filter(|(_, path)| is_bazel_output(path)).map(|(id, _)| id);
+        let in_bazel_bin = known_to_bazel.into_iter().filter(|&id| is_bazel_output(&paths[id as usize]));
         let met_by_bazel =
             list.iter().any(|(command, _)| command.part == Part::Bazel).then(|| ids.of_all(in_bazel_bin));
         let removed: Set<PathId> = ids.of_all(removed).into_iter().collect();
@@ -45,9 +45,14 @@ impl Intake {
             command.uses = kept.map(|used| Use::new(ids.of(used.path()), used.origin(), used.query())).collect();
             distinct(&mut command.uses);
             (command.outputs, command.results) = (ids.of_all(command.outputs), ids.of_all(command.results));
-            let [fresh, appended, read_early] = [handling.fresh, handling.appended, handling.read_early]
+            command.folders = if part == Part::Job { ids.of_all(command.folders) } else { Vec::new() };
+            let Handling { fresh, appended, read_early, reworked, collided } = handling;
+            let [fresh, appended, read_early, reworked, collided] = [fresh, appended, read_early, reworked, collided]
                 .map(|list| ids.of_all(list.into_iter().filter(|&id| !is_source[id as usize])));
-            new.push((Entry { command, outdated: Vec::new(), doubt: None }, Handling { fresh, appended, read_early }));
+            new.push((
+                Entry { command, outdated: Vec::new(), doubt: None },
+                Handling { fresh, appended, read_early, reworked, collided },
+            ));
         }
         Intake { new, removed, touched, met_by_bazel }
     }

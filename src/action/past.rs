@@ -26,6 +26,8 @@ pub(super) struct Entry {
 pub(super) enum Doubt {
     /// It left some outputs of its earlier run in place, or added to them.
     Mixed,
+    /// It read a file that its earlier run had left, or failed on one. A clean run would not have met that.
+    Tainted,
     /// Its outputs have been removed, and it has yet to run again.
     Discarded,
 }
@@ -165,6 +167,7 @@ impl Past {
         }
         let of_steps = new.iter().filter(|(entry, _)| entry.command.part == Part::Step);
         let by_step: Set<PathId> = of_steps.flat_map(|(_, handling)| &handling.fresh).copied().collect();
+        let reworked: Set<PathId> = new.iter().flat_map(|(_, handling)| &handling.reworked).copied().collect();
         let mut appended_by_one = Map::<PathId, bool>::default();
         for (old, state) in self.entries.iter_mut().zip(states).filter(|(old, _)| old.is_live()) {
             let mut files = old.command.outputs.iter().chain(&old.command.results);
@@ -191,7 +194,8 @@ impl Past {
                     old.doubt = old.doubt.or(is_overwritten.then_some(Doubt::Mixed));
                 }
                 None => {
-                    old.command.outputs.retain(|path| !removed.contains(path) && !written.contains(path));
+                    let lives_on = |path: &PathId| !written.contains(path) || reworked.contains(path);
+                    old.command.outputs.retain(|path| !removed.contains(path) && lives_on(path));
                     old.command.results.clear();
                 }
             }
@@ -202,7 +206,7 @@ impl Past {
             if entry.command.part == Part::Job
                 && handling.appended.iter().any(|path| appended_by_one.get(path) == Some(&true))
             {
-                entry.doubt = Some(Doubt::Mixed);
+                entry.doubt = entry.doubt.or(Some(Doubt::Mixed));
             }
             entry.command.parent = entry.command.parent.map(|parent| parent + offset);
             self.entries.push(entry);
@@ -230,6 +234,18 @@ impl Past {
             open.extend(failed);
         }
         culprits
+    }
+
+    pub(super) fn is_made_by_job(&self, path: PathId) -> bool {
+        let is_in_place = |entry: &&Entry| entry.command.part == Part::Job && entry.doubt != Some(Doubt::Discarded);
+        self.entries.iter().filter(is_in_place).any(|entry| entry.command.outputs.binary_search(&path).is_ok())
+    }
+
+    /// The first command that had a hand in each of these files.
+    pub(super) fn first_makers(&self, paths: &[PathId]) -> Vec<usize> {
+        let mut open: Set<PathId> = paths.iter().copied().collect();
+        let mut makes = |entry: &Entry| entry.command.outputs.iter().filter(|path| open.remove(path)).count() > 0;
+        (0..self.entries.len()).filter(|&index| makes(&self.entries[index])).collect()
     }
 
     /// The command that started this one.
@@ -276,11 +292,26 @@ fn inherit((heir, handling): &mut (Entry, Handling), old: &mut Entry, state: Sta
             || heir.command.uses.binary_search(&Use::new(*path, Origin::Work, Query::Content)).is_ok()
     };
     let left: Vec<PathId> = outputs.iter().copied().filter(is_left).collect();
-    let is_same_work = state == State::Fresh && old.doubt.is_none() && old.command.identity == heir.command.identity;
+    let is_namesake = old.command.identity == heir.command.identity;
+    let makes_more = heir.command.outputs.iter().any(|path| outputs.binary_search(path).is_err());
+    let is_same_work = state == State::Fresh && old.doubt.is_none() && is_namesake && !makes_more;
     // A generator may compare its output with the old file, and leave that in place. Any other may be a leftover.
     if !is_same_work && !left.iter().all(was_read) {
-        heir.doubt = Some(Doubt::Mixed);
+        heir.doubt = heir.doubt.or(Some(Doubt::Mixed));
     }
+    let was_in_its_way = |path: &PathId| handling.collided.contains(path) || was_read(path);
+    match (heir.command.has_failed, old.doubt == Some(Doubt::Discarded)) {
+        (true, false) if outputs.iter().chain(&old.command.folders).any(was_in_its_way) => {
+            heir.doubt = Some(Doubt::Tainted)
+        }
+        // Something that is left has told it that its work is done.
+        (false, true) if is_namesake && old.has_files() && !old.command.has_failed && !heir.has_files() => {
+            heir.doubt = Some(Doubt::Discarded)
+        }
+        _ => {}
+    }
+    heir.command.folders.extend(&old.command.folders);
+    distinct(&mut heir.command.folders);
     let is_updated =
         |path: &PathId| heir.command.outputs.binary_search(path).is_ok() && handling.fresh.binary_search(path).is_err();
     if !left.is_empty() || outputs.iter().any(|path| was_read(path) || is_updated(path)) {

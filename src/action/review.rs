@@ -71,7 +71,9 @@ fn behind_failure(past: &Past, stale: &[Stale]) -> Vec<Stale> {
     for culprit in past.culprits() {
         let suppliers = past.suppliers(culprit);
         let is_behind = |Stale { index, .. }: &&Stale| match entries[culprit].command.part {
-            _ if entries[*index].command.has_failed => false,
+            _ if entries[*index].command.has_failed => {
+                *index == culprit && entries[culprit].doubt == Some(Doubt::Tainted)
+            }
             Part::Job | Part::Step => suppliers.contains(index),
             // It may have no rule for a file that was removed.
             Part::Make | Part::Ninja => entries[*index].doubt == Some(Doubt::Discarded),

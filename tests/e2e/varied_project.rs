@@ -1,7 +1,8 @@
 //! One small C project that changes at random, written out for CMake, make or Bazel.
 //!
 //! Its build files leave out every edge that people leave out: a generator's data, a linker script, a tool from a
-//! dependency, a tool that the build itself makes, and the sources of a sub-build.
+//! dependency, a tool that the build itself makes, and the sources of a sub-build. One of its commands builds on its
+//! own output, and another alters that in place.
 
 use crate::harness::Project;
 use fastrand::Rng;
@@ -16,7 +17,7 @@ pub(crate) enum Tool {
 }
 
 /// Files that hold one number each.
-const VALUES: [&str; 14] = [
+const VALUES: [&str; 15] = [
     "src/a.c",
     "src/b.c",
     "src/c.c",
@@ -26,6 +27,7 @@ const VALUES: [&str; 14] = [
     "src/v1.h",
     "src/v2.h",
     "src/VERSION",
+    "src/alter.sed",
     "src/maker.c",
     "src/sub/sub.c",
     "dep/bin/stamp",
@@ -48,8 +50,7 @@ pub(crate) struct VariedProject {
 impl VariedProject {
     pub(crate) fn new(tool: Tool, seed: u64) -> VariedProject {
         let mut random = Rng::with_seed(seed);
-        let collect =
-            "cp -R parts sub.txt made.txt \"$out\"; find . -maxdepth 1 -type f -perm -u+x -exec cp -t \"$out\" {} +";
+        let collect = "cp -R parts made.txt pile.txt sub.txt \"$out\"; find . -maxdepth 1 -type f -perm -u+x -exec cp -t \"$out\" {} +";
         let build = match tool {
             Tool::Ninja => format!("cmake: {{install: false, after: '{collect}'}}"),
             Tool::CMakeWithMake => format!("cmake: {{install: false, generator: Unix Makefiles, after: '{collect}'}}"),
@@ -155,6 +156,7 @@ impl VariedProject {
                     format!("int puts(const char *);\nint main(void) {{ return puts(\"{value}\") < 0; }}\n")
                 }
                 "src/v1.h" | "src/v2.h" => format!("#define V {value}{}\n", &stem[1..]),
+                "src/alter.sed" => format!("s/^/{value} /\n"),
                 "src/VERSION" => value.to_string(),
                 "dep/bin/stamp" => format!("#!/bin/sh\necho {value}\n"),
                 _ => format!("#define {} {value}\n", stem.to_uppercase()),
@@ -175,6 +177,7 @@ while read -r row value; do [ $row != stop ] || exit 1; echo $value > \"$2/$row.
             ("src/link.h", self.pick("other link", "-> v2.h", "-> v1.h")),
             ("src/current", self.pick("other folder link", "-> two", "-> one")),
             ("src/gen.sh", generator),
+            ("src/pile.sh", "cat pile.txt made.txt > pile.new 2> /dev/null; mv pile.new pile.txt\n"),
             ("src/table", &format!("{}{rows}", self.pick("failing generator", "stop 0\n", ""))),
             (
                 "src/sub/Makefile",
@@ -215,7 +218,9 @@ target_link_options(lib PRIVATE -Wl,--version-script=${{CMAKE_SOURCE_DIR}}/lib.m
 add_executable(maker maker.c)
 add_custom_command(OUTPUT made.txt COMMAND ./maker > made.txt)
 add_custom_command(OUTPUT sub.stamp COMMAND make -s -f ${{CMAKE_SOURCE_DIR}}/sub/Makefile FROM=${{CMAKE_SOURCE_DIR}}/sub && touch sub.stamp)
-add_custom_target(texts ALL DEPENDS made.txt sub.stamp)
+add_custom_command(OUTPUT pile.txt COMMAND sh ${{CMAKE_SOURCE_DIR}}/pile.sh DEPENDS made.txt)
+add_custom_command(OUTPUT altered COMMAND sed -i -f ${{CMAKE_SOURCE_DIR}}/alter.sed pile.txt && touch altered DEPENDS pile.txt alter.sed)
+add_custom_target(texts ALL DEPENDS altered sub.stamp)
 add_dependencies(texts maker)
 {extra}
 "
@@ -226,13 +231,15 @@ add_dependencies(texts maker)
         let ((program, header), extra) = (self.names(), self.pick("extra target", "extra", ""));
         format!(
             "CFLAGS := -DVERSION=$(shell cat VERSION) -Ifirst -Igen -Imoved -Isecond
-all: {program} liblib.so made.txt sub.stamp {extra}
+all: {program} liblib.so altered sub.stamp {extra}
 {program}: main.o $(patsubst %.c,%.o,$(wildcard ?.c))\n\tcc $^ -o $@
 %.o: %.c | {header}\n\tcc $(CFLAGS) -c $< -o $@.tmp\n\tmv $@.tmp $@
 {header}: gen.sh\n\tsh ./gen.sh $@ parts
 liblib.so: lib.c\n\tcc -shared -fPIC $< -Wl,--version-script=lib.map -o $@
 maker extra: maker.c\n\tcc $< -o $@
 made.txt: | maker\n\t./maker >> $@
+pile.txt: made.txt\n\tsh pile.sh
+altered: pile.txt alter.sed\n\tsed -i -f alter.sed $< && touch $@
 sub.stamp:\n\t$(MAKE) -f sub/Makefile FROM=sub && touch $@
 "
         )

@@ -35,6 +35,54 @@ add_executable(p main.c made.c)\ninstall(TARGETS p)",
 }
 
 #[test]
+fn a_command_that_runs_again_meets_nothing_of_its_earlier_run() {
+    // Each makes `f` from the value in `v`, but only in a folder where it has not run before.
+    let makefiles = [
+        "f: v\n\tar cq lib.a v; ar p lib.a > f",
+        "f: v\n\ttest -d d || (mkdir d; cp v d); cat d/v > f",
+        "f: v\n\tcp -r data d; cat v > f; test ! -e d/data || echo nested >> f",
+        "f: v\n\tln -s v link && cat link > f",
+        "f: v\n\tgzip -k v && zcat v.gz > f",
+        "done: f v\n\tsed -i s/X/$$(cat v)/ f && touch $@\nf:\n\tprintf X > f",
+        "done: unpacked\n\tsed -i s/X/$$(cat v)/ f && touch $@\nunpacked:\n\tprintf X > f; touch $@",
+        "all: f\n\tsed -i s/^./$$(cat v)\\&/ f; sed -i s/X// f\nf:\n\tprintf X > f",
+    ];
+    for makefile in makefiles {
+        let project = make(makefile, "make -s; cp f $out");
+        project.write("src/data/x", "").write("src/v", "1").build("");
+        for value in ["2", "3"] {
+            project.write("src/v", value).build("").says("; incremental").omits("clean");
+            assert_eq!(project.read("out/a/f"), value, "{makefile}");
+        }
+    }
+}
+
+#[test]
+fn a_file_of_the_configure_step_that_the_build_alters_is_made_anew() {
+    let project = cmake(
+        "file(WRITE ${CMAKE_BINARY_DIR}/f X)
+add_custom_target(alter ALL sed -i -f ${CMAKE_SOURCE_DIR}/alter.sed f)\ninstall(FILES ${CMAKE_BINARY_DIR}/f DESTINATION .)",
+    );
+    for value in ["1", "2", "3"] {
+        project.write("src/alter.sed", &format!("s/X/{value}/")).build("");
+        assert_eq!(project.read("out/a/f"), value);
+    }
+}
+
+#[test]
+fn bazel_does_not_find_a_header_that_is_no_longer_generated() {
+    let project =
+        Project::new("nodes: {a: {source: ./src, bazel: {targets: ':p', outputs: p, flags: --spawn_strategy=local}}}");
+    crate::bazel::write_workspace(&project, "src");
+    let build = "genrule(name = 'g', outs = ['gen/v.h'], cmd = 'echo \"#define V 1\" > $@')
+cc_binary(name = 'p', srcs = ['p.c', 'plain/v.h', ':g'], copts = ['-I$(BINDIR)/gen', '-Iplain'])";
+    project.write("src/BUILD", build).write("src/plain/v.h", "#define V 2");
+    project.write("src/p.c", "#include <v.h>\nint main(void) { return V; }").build("");
+    project.edit("src/BUILD", ", ':g'", "").build("").omits("clean");
+    assert_eq!(project.try_sh("out/a/p").status, Some(2));
+}
+
+#[test]
 fn a_failure_that_old_generated_code_causes_is_not_reported() {
     let project = cmake(
         "add_custom_command(OUTPUT made.h COMMAND cp ${CMAKE_SOURCE_DIR}/data made.h)

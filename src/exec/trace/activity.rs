@@ -40,12 +40,15 @@ pub(super) struct Process {
     /// Known from its first `exec` on.
     pub start: Option<Start>,
     pub has_failed: bool,
+    pub only_compares: bool,
     has_children: bool,
     /// It is the program that its parent turned into, after starting others.
     is_successor: bool,
     /// Questions about files that no process had written to yet.
     pub questions: Vec<Question>,
     pub versions_met: Vec<(VersionId, Query)>,
+    /// What it could not create, because that was there before the step.
+    pub collisions: Vec<FileId>,
 }
 
 pub(super) struct Start {
@@ -83,6 +86,7 @@ pub(super) struct File {
     /// It was there when it was first met.
     pub existed: bool,
     pub current: Option<VersionId>,
+    pub is_known_to_bazel: bool,
     is_bookkeeping: bool,
 }
 
@@ -151,7 +155,9 @@ impl Activity {
         let process = &mut self.processes[*id];
         let mut names = arguments.split(|&byte| byte == 0).map(|argument| Bytes::split(argument).1);
         process.name = Bytes::from(names.next().unwrap_or_default()).to_string();
-        process.program = Program::named(&process.name, names.next().unwrap_or_default());
+        let second = names.next().unwrap_or_default();
+        process.program = Program::named(&process.name, second);
+        process.only_compares = Program::only_compares(&process.name, second);
         if self.detail == Detail::Commands {
             let start = process.start.get_or_insert_with(|| {
                 let folder = linux::current_folder(pid);
@@ -201,15 +207,23 @@ impl Activity {
     fn add(&mut self, path: &[u8], place: Place, existed: bool) -> FileId {
         *self.by_path.entry(path.to_vec()).or_insert_with(|| {
             let is_bookkeeping = matches!(place, Place::Work | Place::SourceCopy) && is_bookkeeping(path);
-            self.files.push(File { path: path.to_vec(), place, existed, current: None, is_bookkeeping });
+            self.files.push(File {
+                path: path.to_vec(),
+                place,
+                existed,
+                current: None,
+                is_known_to_bazel: false,
+                is_bookkeeping,
+            });
             self.files.len() as FileId - 1
         })
     }
 
     pub(super) fn read(&mut self, pid: Pid, path: &[u8], intent: Intent) {
         let Some(&id) = self.keeps_reads().then(|| self.by_path.get(path)).flatten() else { return };
-        let (process, file) = (self.process_of(pid), &self.files[id as usize]);
+        let (process, file) = (self.process_of(pid), &mut self.files[id as usize]);
         let process = &mut self.processes[process];
+        file.is_known_to_bazel |= process.program == Program::Bazel;
         let query = match intent {
             Intent::Test | Intent::Enter => Query::Kind,
             // It may go on to take the bytecode in place of the file.
@@ -230,6 +244,12 @@ impl Activity {
             Some(version) => push_distinct(&mut process.versions_met, (version, query)),
             None => push_distinct(&mut process.questions, Question(id << 2 | query as u32)),
         }
+    }
+
+    /// For a call that would create what is there already.
+    pub(super) fn collide(&mut self, pid: Pid, path: &[u8]) {
+        let (process, id) = (self.process_of(pid), self.by_path.get(path).copied());
+        self.processes[process].collisions.extend(id.filter(|&id| self.files[id as usize].current.is_none()));
     }
 
     /// For a call that does change the file, if it succeeds.

@@ -99,6 +99,8 @@ pub struct Command {
     /// The files and links that it left in the work folder, and those in the result.
     pub outputs: Vec<PathId>,
     pub results: Vec<PathId>,
+    /// The folders that it made in the work folder.
+    pub folders: Vec<PathId>,
 }
 
 /// What only matters as a command joins those of earlier runs.
@@ -110,6 +112,10 @@ pub struct Handling {
     pub appended: Vec<PathId>,
     /// Files of an earlier run that it read, and that were written to afterwards.
     pub read_early: Vec<PathId>,
+    /// Those of them that it wrote to itself, as `ar r` and `sed -i` do.
+    pub reworked: Vec<PathId>,
+    /// Files and folders of an earlier run that it tried to create.
+    pub collided: Vec<PathId>,
 }
 
 /// What one step did in its work folder.
@@ -122,6 +128,8 @@ pub struct Commands {
     pub folders: Vec<PathId>,
     /// The files of earlier runs that it removed.
     pub removed: Vec<PathId>,
+    /// What Bazel itself looked at, and what any process wrote.
+    pub known_to_bazel: Vec<PathId>,
 }
 
 impl Activity {
@@ -143,20 +151,29 @@ impl Activity {
         for (id, file) in (0..).zip(&self.files).filter(|(_, file)| file.current.is_some()) {
             match left[id as usize] {
                 None => commands.removed.extend((file.existed && file.place != Place::Temporary).then_some(id)),
+                Some(Kind::Folder) if file.existed || file.place == Place::Result => {}
                 Some(Kind::Folder) => {
-                    commands.folders.extend((!file.existed && file.place != Place::Result).then_some(id))
+                    commands.folders.push(id);
+                    let makers = file.current.into_iter().flat_map(|version| self.lineage(version));
+                    makers.for_each(|version| list[of_process[version.writer]].0.folders.push(id));
                 }
                 Some(_) => self.credit(id, &of_process, &mut list),
             }
         }
         // Each pair is a reader, and the writer of a version that did not last.
         let mut flows = Set::default();
+        // Each pair is a command, and a file of its making that a later one read and then replaced.
+        let mut handed_on = Vec::new();
         for (process, &reader) in of_process.iter().enumerate() {
             let (command, handling) = &mut list[reader];
+            let only_compares = self.processes[process].only_compares;
+            let reworks = |id: FileId| !only_compares && command.outputs.binary_search(&id).is_ok();
+            handling.collided.extend(&self.processes[process].collisions);
             for (id, query) in std::mem::take(&mut self.processes[process].questions).into_iter().map(|it| it.parts()) {
                 let file = &self.files[id as usize];
                 let is_read_early = file.current.is_some() && file.existed && query == Query::Content;
                 handling.read_early.extend(is_read_early.then_some(id));
+                handling.reworked.extend((is_read_early && reworks(id)).then_some(id));
                 // In the source copy, a file may come with the source or from the build.
                 let of_work = (file.current.is_none() || query == Query::Names).then_some(Origin::Work);
                 let origins = match file.place {
@@ -174,7 +191,15 @@ impl Activity {
                     command.uses.push(Use::new(id, Origin::Work, query));
                 } else if query == Query::Content && command.part != Part::Ninja {
                     flows.extend(self.lineage(version).map(|earlier| (reader, of_process[earlier.writer])));
+                    let writers = self.lineage(version).map(|earlier| (of_process[earlier.writer], id));
+                    handed_on.extend(writers.filter(|_| reworks(id)));
                 }
+            }
+        }
+        for (writer, id) in handed_on {
+            let Command { part, outputs, .. } = &mut list[writer].0;
+            if let (Part::Job, Err(place)) = (part, outputs.binary_search(&id)) {
+                outputs.insert(place, id);
             }
         }
         // What a script writes itself may hold what its informants told it. The step's own script runs every time.
@@ -192,6 +217,8 @@ impl Activity {
             list[reader].0.uses.extend(inherited);
             distinct(&mut list[reader].0.uses);
         }
+        let known = (0..).zip(&self.files).filter(|(_, file)| file.is_known_to_bazel || file.current.is_some());
+        commands.known_to_bazel = known.map(|(id, _)| id).collect();
         commands.paths = self.files.iter().map(|file| bounds.recorded(&file.path, false)).collect();
         Commands { list, ..commands }
     }

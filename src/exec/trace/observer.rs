@@ -297,6 +297,9 @@ impl<'a> Observer<'a> {
             _ => false,
         };
         if is_idle {
+            if exists && matches!(intent, Intent::Create | Intent::Arrive) {
+                self.activity.collide(access.pid, &found.real);
+            }
             return self.read(found, access.as_to(Intent::Test));
         }
         let zone = self.bounds.zone(&found.real);

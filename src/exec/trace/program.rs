@@ -43,6 +43,11 @@ impl Program {
         matches!(self, Program::Python | Program::Meson)
     }
 
+    /// Whether it opens a file that is then written to only to compare it or to set its time.
+    pub(super) fn only_compares(name: &str, first_argument: &[u8]) -> bool {
+        matches!(name, "cmp" | "diff" | "touch" | "install") || (name.starts_with("cmake") && first_argument == b"-E")
+    }
+
     /// Whether it runs only those of its commands that it takes for out of date.
     pub(super) fn is_driver(self) -> bool {
         matches!(self, Program::Make | Program::Ninja | Program::Bazel)
