@@ -259,7 +259,13 @@ impl Past {
     pub(super) fn suppliers(&self, index: usize) -> Set<usize> {
         let mut owners = Map::<PathId, Vec<usize>>::default();
         for (owner, entry) in self.entries.iter().enumerate() {
-            entry.command.outputs.iter().for_each(|&path| owners.entry(path).or_default().push(owner));
+            let lost_folders = entry.command.folders.iter().filter(|_| entry.doubt == Some(Doubt::Discarded));
+            entry
+                .command
+                .outputs
+                .iter()
+                .chain(lost_folders)
+                .for_each(|&path| owners.entry(path).or_default().push(owner));
         }
         let (mut open, mut found) = (vec![index], Set::default());
         while let Some(next) = open.pop() {

@@ -45,6 +45,7 @@ fn a_command_that_runs_again_meets_nothing_of_its_earlier_run() {
         "f: v\n\tgzip -k v && zcat v.gz > f",
         "done: f v\n\tsed -i s/X/$$(cat v)/ f && touch $@\nf:\n\tprintf X > f",
         "done: unpacked\n\tsed -i s/X/$$(cat v)/ f && touch $@\nunpacked:\n\tprintf X > f; touch $@",
+        "done: f\n\tsed -i s/X// f && touch $@\nf: v\n\t(cat f v 2> /dev/null; printf X) > new; mv new f",
         "all: f\n\tsed -i s/^./$$(cat v)\\&/ f; sed -i s/X// f\nf:\n\tprintf X > f",
     ];
     for makefile in makefiles {
@@ -54,6 +55,15 @@ fn a_command_that_runs_again_meets_nothing_of_its_earlier_run() {
             project.write("src/v", value).build("").says("; incremental").omits("clean");
             assert_eq!(project.read("out/a/f"), value, "{makefile}");
         }
+    }
+}
+
+#[test]
+fn a_folder_that_was_taken_away_does_not_fail_the_build() {
+    let project = make("done:\n\ttest -d d || (mkdir d; cp v d)\n\ttouch $@", "make -s; cp -r d $out");
+    for value in ["1", "2"] {
+        project.write("src/v", value).build("");
+        assert_eq!(project.read("out/a/d/v"), value);
     }
 }
 

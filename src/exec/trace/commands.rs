@@ -160,6 +160,9 @@ impl Activity {
                 Some(_) => self.credit(id, &of_process, &mut list),
             }
         }
+        let lasts = |id: FileId| left[id as usize].is_some() && self.files[id as usize].place != Place::Result;
+        let writes = self.versions.iter().filter(|version| version.change != Change::Removed && lasts(version.file));
+        let written: Set<(usize, FileId)> = writes.map(|version| (of_process[version.writer], version.file)).collect();
         // Each pair is a reader, and the writer of a version that did not last.
         let mut flows = Set::default();
         // Each pair is a command, and a file of its making that a later one read and then replaced.
@@ -167,7 +170,7 @@ impl Activity {
         for (process, &reader) in of_process.iter().enumerate() {
             let (command, handling) = &mut list[reader];
             let only_compares = self.processes[process].only_compares;
-            let reworks = |id: FileId| !only_compares && command.outputs.binary_search(&id).is_ok();
+            let reworks = |id: FileId| !only_compares && written.contains(&(reader, id));
             handling.collided.extend(&self.processes[process].collisions);
             for (id, query) in std::mem::take(&mut self.processes[process].questions).into_iter().map(|it| it.parts()) {
                 let file = &self.files[id as usize];
