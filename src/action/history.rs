@@ -307,11 +307,11 @@ impl History {
                 && runfiles_tree(path(id)).is_none_or(|tree| !trees.contains(tree))
         };
         let mut leftovers = Vec::new();
-        for index in (0..self.past.entries().len()).filter(|&index| !self.past.is_new(index)).collect::<Vec<_>>() {
-            let entry = self.past.entry_mut(index);
-            if entry.command.part == Part::Bazel {
+        for index in 0..self.past.entries().len() {
+            let (is_new, entry) = (self.past.is_new(index), self.past.entry_mut(index));
+            if ending == Ending::Failed || (!is_new && entry.command.part == Part::Bazel) {
                 leftovers.extend(entry.command.outputs.extract_if(.., |id| is_leftover(id)));
-            } else if !entry.command.outputs.is_empty() && entry.command.outputs.iter().all(is_leftover) {
+            } else if !is_new && !entry.command.outputs.is_empty() && entry.command.outputs.iter().all(is_leftover) {
                 leftovers.append(&mut entry.command.outputs);
                 entry.doubt = None;
             }

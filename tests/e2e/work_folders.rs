@@ -84,12 +84,14 @@ fn bazel_does_not_find_a_header_that_is_no_longer_generated() {
     let project =
         Project::new("nodes: {a: {source: ./src, bazel: {targets: ':p', outputs: p, flags: --spawn_strategy=local}}}");
     crate::bazel::write_workspace(&project, "src");
-    let build = "genrule(name = 'g', outs = ['gen/v.h'], cmd = 'echo \"#define V 1\" > $@')
+    let build = "genrule(name = 'g', outs = ['gen/v.h', 'other.h'], cmd = 'echo \"#define V 1\" | tee $(OUTS)')
 cc_binary(name = 'p', srcs = ['p.c', 'plain/v.h', ':g'], copts = ['-I$(BINDIR)/gen', '-Iplain'])";
     project.write("src/BUILD", build).write("src/plain/v.h", "#define V 2");
     project.write("src/p.c", "#include <v.h>\nint main(void) { return V; }").build("");
-    project.edit("src/BUILD", ", ':g'", "").build("").omits("clean");
-    assert_eq!(project.try_sh("out/a/p").status, Some(2));
+    for (old, new, status) in [("gen/v.h", "moved/v.h", 2), ("moved/v.h", "gen/v.h", 1), (", ':g'", "", 2)] {
+        project.edit("src/BUILD", old, new).build("").omits("clean");
+        assert_eq!(project.try_sh("out/a/p").status, Some(status), "{old} to {new}");
+    }
 }
 
 #[test]
