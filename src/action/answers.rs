@@ -64,6 +64,10 @@ impl Files<'_> {
         self.source_item(path).is_some()
     }
 
+    pub(super) fn is_link_in_copy(&self, path: &Bytes) -> bool {
+        Bytes::inside(&self.source_copy, path).is_some() && self.stat(path).is_some_and(|stat| stat.kind == Kind::Link)
+    }
+
     fn source_item(&self, path: &[u8]) -> Option<&Item> {
         match Bytes::inside(&self.source_copy, path)? {
             b"" => Some(&Item::Folder),

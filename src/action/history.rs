@@ -229,8 +229,9 @@ impl History {
 
     /// Adds the commands of a step that has ended, in whichever way.
     pub fn add(&mut self, commands: Commands, files: &Files) {
-        let Intake { mut new, removed, touched, met_by_bazel } = Intake::of(commands, &mut self.answers, files);
+        let Intake { mut new, removed, touched, litter, met_by_bazel } = Intake::of(commands, &mut self.answers, files);
         self.touched.extend(touched);
+        self.litter.extend(litter);
         if let Some(met) = met_by_bazel {
             self.known_to_bazel.get_or_insert_default().extend(met);
         }

@@ -12,6 +12,8 @@ pub(super) struct Intake {
     pub removed: Set<PathId>,
     /// All that the step wrote or removed.
     pub touched: Vec<PathId>,
+    /// Links such as `bazel-bin`, through which the next `glob` would take old outputs for sources.
+    pub litter: Vec<PathId>,
     /// If Bazel ran: what it met in `bazel-bin`.
     pub met_by_bazel: Option<Vec<PathId>>,
 }
@@ -32,10 +34,13 @@ impl Intake {
         let removed: Set<PathId> = ids.of_all(removed).into_iter().collect();
         let mut touched = ids.of_all(folders);
         touched.extend(&removed);
-        let mut new = Vec::with_capacity(list.len());
+        let (mut new, mut litter) = (Vec::with_capacity(list.len()), Vec::new());
         for (mut command, handling) in list {
             let part = command.part;
             touched.extend(command.outputs.iter().map(|&id| ids.of(id)));
+            let links =
+                command.outputs.iter().filter(|&&id| part == Part::Bazel && files.is_link_in_copy(&paths[id as usize]));
+            litter.extend(links.map(|&id| ids.of(id)));
             command.outputs.retain(|&id| is_worth_keeping(part, &paths[id as usize]));
             let kept = command.uses.iter().filter_map(|&used| {
                 let id = used.path() as usize;
@@ -54,7 +59,7 @@ impl Intake {
                 Handling { fresh, appended, read_early, reworked, collided },
             ));
         }
-        Intake { new, removed, touched, met_by_bazel }
+        Intake { new, removed, touched, litter, met_by_bazel }
     }
 }
 

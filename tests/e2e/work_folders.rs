@@ -85,7 +85,7 @@ fn bazel_does_not_find_a_header_that_is_no_longer_generated() {
         Project::new("nodes: {a: {source: ./src, bazel: {targets: ':p', outputs: p, flags: --spawn_strategy=local}}}");
     crate::bazel::write_workspace(&project, "src");
     let build = "genrule(name = 'g', outs = ['gen/v.h', 'other.h'], cmd = 'echo \"#define V 1\" | tee $(OUTS)')
-cc_binary(name = 'p', srcs = ['p.c', 'plain/v.h', ':g'], copts = ['-I$(BINDIR)/gen', '-Iplain'])";
+cc_binary(name = 'p', srcs = glob(['**/*.h']) + ['p.c', ':g'], copts = ['-I$(BINDIR)/gen', '-Iplain'])";
     project.write("src/BUILD", build).write("src/plain/v.h", "#define V 2");
     project.write("src/p.c", "#include <v.h>\nint main(void) { return V; }").build("");
     for (old, new, status) in [("gen/v.h", "moved/v.h", 2), ("moved/v.h", "gen/v.h", 1), (", ':g'", "", 2)] {
