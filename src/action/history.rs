@@ -14,11 +14,11 @@
 use super::answers::{Answers, Files};
 use super::bazel::{is_bazel_output, is_marker, runfiles_tree};
 use super::intake::Intake;
-use super::past::{Doubt, Entry, Past, State, distinct};
+use super::past::{Doubt, Entry, Past, State};
 use super::review::{Ending, Review, Verdict, review};
 use crate::disk;
 use crate::exec::trace::{Command, Commands, Origin, Part, PathId, Query, Use};
-use crate::model::{Digest, Map, Set};
+use crate::model::{Digest, Map, Set, distinct};
 use crate::workspace::Stamp;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -145,10 +145,7 @@ impl History {
             open.retain(|&index| matches!(self.past.entries()[index].command.part, Part::Job | Part::Step));
         }
         // A command may take a folder that is there for work that is done. One that others have filled stays.
-        let mut places: Vec<PathBuf> =
-            folders.iter().filter_map(|&id| files.removable(self.answers.path(id))).collect();
-        places.sort_unstable_by(|a, b| b.cmp(a));
-        places.iter().for_each(|place| _ = std::fs::remove_dir(place));
+        self.innermost_first(&folders, files).iter().for_each(|place| _ = std::fs::remove_dir(place));
         self.touched.extend(folders);
         Ok(())
     }
@@ -164,11 +161,14 @@ impl History {
     /// The files that a step made, and its folders with the innermost first.
     pub fn made_by_step(&self, identity: Digest, files: &Files) -> [Vec<PathBuf>; 2] {
         let outputs = self.past.step(identity).map_or(&[][..], |index| &self.past.entries()[index].command.outputs);
-        [outputs, self.folders.get(&identity).map_or(&[], Vec::as_slice)].map(|ids| {
-            let mut paths: Vec<PathBuf> = ids.iter().filter_map(|&id| files.removable(self.answers.path(id))).collect();
-            paths.sort_unstable_by(|a, b| b.cmp(a));
-            paths
-        })
+        [outputs, self.folders.get(&identity).map_or(&[], Vec::as_slice)].map(|ids| self.innermost_first(ids, files))
+    }
+
+    /// Where those of the paths are that kiln may remove.
+    fn innermost_first(&self, ids: &[PathId], files: &Files) -> Vec<PathBuf> {
+        let mut places: Vec<PathBuf> = ids.iter().filter_map(|&id| files.removable(self.answers.path(id))).collect();
+        places.sort_unstable_by(|a, b| b.cmp(a));
+        places
     }
 
     /// Removes what was made by steps that the node no longer has.

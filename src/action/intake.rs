@@ -2,9 +2,9 @@
 
 use super::answers::{Answers, Files};
 use super::bazel::{is_bazel_output, is_marker};
-use super::past::{Entry, distinct};
+use super::past::Entry;
 use crate::exec::trace::{Commands, Handling, Origin, Part, PathId, Query, Use};
-use crate::model::{Bytes, Set};
+use crate::model::{Bytes, Set, distinct};
 
 pub(super) struct Intake {
     /// Every list in them is sorted.

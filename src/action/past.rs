@@ -1,7 +1,7 @@
 //! The commands that have run in a work folder, and which of them are out of date. Nothing here does I/O.
 
 use crate::exec::trace::{Command, Handling, Origin, Part, PathId, Query, Use};
-use crate::model::{Digest, Map, Set};
+use crate::model::{Digest, Map, Set, distinct};
 use serde::{Deserialize, Serialize};
 
 /// Parents come before their children.
@@ -332,9 +332,4 @@ fn inherit((heir, handling): &mut (Entry, Handling), old: &mut Entry, state: Sta
     let uses = std::mem::take(&mut heir.command.uses);
     heir.command.uses = uses.into_iter().filter(|used| !is_own(used)).collect();
     old.retire();
-}
-
-pub(super) fn distinct<T: Ord>(items: &mut Vec<T>) {
-    items.sort_unstable();
-    items.dedup();
 }

@@ -7,7 +7,7 @@ use crate::action::{Ending, Files, Ruling, SetAside};
 use crate::disk;
 use crate::exec::trace::Detail;
 use crate::model::plan::{Action, Commands, Parallelism, Role, Source, Step};
-use crate::model::{Digest, Entry, Tree};
+use crate::model::{Digest, Entry, Tree, distinct};
 use crate::workspace::{Captured, HoldsSecret, Stamp, WorkFolder, scrub};
 use anyhow::Result;
 use std::path::Path;
@@ -166,8 +166,7 @@ impl Attempt<'_> {
         let Job { pass, id, plan, scans, .. } = self.job;
         memo.untraced = (!self.traces()).then(|| pass.outline(*id, scans, source));
         let mut findings = self.findings.lock().unwrap();
-        memo.facts.sort_unstable();
-        memo.facts.dedup();
+        distinct(&mut memo.facts);
         findings.facts.extend(memo.facts.iter().cloned());
         let idler = self.runner.killed_idler().map(|name| format!("it left `{name}` running"));
         let why = findings.uncacheable.clone().or(idler);

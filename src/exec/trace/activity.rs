@@ -9,7 +9,7 @@ use super::program::{Program, is_bookkeeping};
 use super::resolve::as_path;
 use super::zones::Detail;
 use crate::linux::{self, Intent, Pid};
-use crate::model::{Bytes, Digest, Hasher, Map};
+use crate::model::{Bytes, Digest, Hasher, Map, distinct};
 use crate::parallel;
 use crate::workspace::{Kind, Stat};
 
@@ -354,11 +354,6 @@ pub(super) fn is_in_sandbox(path: &[u8]) -> bool {
     static SANDBOX: std::sync::LazyLock<memchr::memmem::Finder> =
         std::sync::LazyLock::new(|| memchr::memmem::Finder::new("-sandbox/"));
     SANDBOX.find(path).is_some_and(|at| Bytes::split(&path[..at]).0.ends_with(b"/sandbox"))
-}
-
-pub(super) fn distinct<T: Ord>(items: &mut Vec<T>) {
-    items.sort_unstable();
-    items.dedup();
 }
 
 /// Programs ask the same things again and again, so a list sheds its repeats before it grows.

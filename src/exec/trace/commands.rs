@@ -4,11 +4,11 @@
 //! process above one. Any other subtree of processes is one command, since its members talk through pipes and
 //! temporary files.
 
-use super::activity::{Activity, Change, FileId, Place, ProcessId, distinct, is_in_sandbox};
+use super::activity::{Activity, Change, FileId, Place, ProcessId, is_in_sandbox};
 use super::program::Program;
 use super::resolve::as_path;
 use super::zones::{Bounds, Detail};
-use crate::model::{Bytes, Digest, Hasher, Set};
+use crate::model::{Bytes, Digest, Hasher, Set, distinct};
 use crate::parallel;
 use crate::workspace::{Kind, Stat};
 use serde::{Deserialize, Serialize};
